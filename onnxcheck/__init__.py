@@ -1,0 +1,1 @@
+"""Finds the op that is wrong in an ONNX model, on which side, and why."""

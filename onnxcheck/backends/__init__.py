@@ -1,0 +1,1 @@
+"""Runtimes, each in a worker process."""

@@ -1,0 +1,1 @@
+"""Python kernels as ONNX Runtime custom ops."""

@@ -1,0 +1,72 @@
+"""The records that every stage passes on. `Report` is also the schema of the JSON report."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+REPORT_VERSION = 1
+
+Kind = Literal["value", "special", "shape", "dtype", "error", "crash", "timeout"]
+Side = Literal["candidate", "reference", "both", "unknown"]
+Status = Literal[
+    "pass", "fail", "fallback", "unsupported", "random", "unreached", "unjudged", "python", "constant"
+]
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+
+class Element(Struct, frozen=True, kw_only=True):
+    """One wrong element. Values are text, since JSON has no NaN and loses large integers."""
+
+    index: list[int]
+    got: str
+    right: str
+    allowed: str = ""  # the error that rounding explains; empty where the value must be exact
+
+
+class Symptom(Struct, frozen=True, kw_only=True):
+    """What went wrong in one run of one region."""
+
+    kind: Kind
+    wrong_side: Side
+    message: str  # one line, such as a runtime's error or "97,920 of 98,304 elements out of bounds"
+    output: str = ""  # the tensor that shows it
+    worst: Element | None = None
+    relative_error: float | None = None  # L2 norm of the error over that of the right values; never NaN
+
+
+class Finding(Symptom, frozen=True, kw_only=True):
+    """A fault: its symptom, where it is, and what is known of its cause."""
+
+    nodes: list[str]  # the culprits at every place
+    places: list[list[str]] = []  # the same, place by place; the symptom is that of the first
+    op_types: list[str] = []  # of the first place
+    sample: int = 0
+    optimizers: list[str] = []  # disabling any one of these cures the fault
+    cause: str = ""
+    workaround: dict[str, str] = {}  # "python" and "backend"; present only when it was run and worked
+    excerpt: str = ""  # the first place as ONNX text
+    remarks: list[str] = []
+    reproducer: str | None = None
+
+
+class Note(Struct, frozen=True, kw_only=True):
+    """Worth knowing, but no fault. Notes with the same kind and message are merged into one."""
+
+    kind: str
+    message: str
+    nodes: list[str] = []
+
+
+class NodeResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    op_type: str
+    status: Status
+    reason: str = ""
+
+
+class Report(Struct, kw_only=True):
+    format_version: int = REPORT_VERSION
+    verdict: Verdict
+    findings: list[Finding]
+    notes: list[Note]
+    nodes: list[NodeResult]

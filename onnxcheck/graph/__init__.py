@@ -1,0 +1,1 @@
+"""Loads, carves and saves models."""

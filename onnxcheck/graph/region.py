@@ -1,0 +1,67 @@
+"""A region: the unit that runs on both backends and gets one verdict."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A view of some nodes of a model. It copies nothing, and must not be edited through.
+
+    Nodes and values have names that are present and unique. Local functions are already inlined.
+    """
+
+    nodes: tuple[ir.Node, ...]  # in topological order
+    inputs: tuple[ir.Value, ...]  # given at run time
+    constants: tuple[ir.Value, ...]  # initializers and outputs of Constant nodes; each has a `const_value`
+    outputs: tuple[ir.Value, ...]
+    opsets: Mapping[str, int]
+
+    @classmethod
+    def carve(
+        cls, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value], opsets: Mapping[str, int]
+    ) -> "Region":
+        inside = set(nodes)
+        needed = dict.fromkeys(
+            value for node in nodes for value in operands(node) if value.producer() not in inside
+        )
+        return cls(
+            nodes=tuple(nodes),
+            inputs=tuple(value for value in needed if not is_constant(value)),
+            constants=tuple(value for value in needed if is_constant(value)),
+            outputs=tuple(outputs),
+            opsets=opsets,
+        )
+
+    @classmethod
+    def whole(cls, model: ir.Model) -> "Region":
+        """All of a model's main graph."""
+        return cls.carve(list(model.graph), model.graph.outputs, model.opset_imports)
+
+    @property
+    def node_names(self) -> list[str]:
+        return [name_of(node) for node in self.nodes]
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def is_constant(value: ir.Value) -> bool:
+    """An initializer that is also a graph input is only a default, so runtimes do not fold it."""
+    return value.const_value is not None and not value.is_graph_input()
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """What a node reads: its inputs, and the outer values that its subgraphs capture."""
+    values = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        read = [value for inner in graph for value in operands(inner)]
+        values += [value for value in read if value.graph is not graph]
+    return values

@@ -1,0 +1,1 @@
+"""Reads and generates a model's inputs."""

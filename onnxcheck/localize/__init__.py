@@ -1,0 +1,1 @@
+"""From a finding to its cause: shrinking, optimiser passes and reproducers."""

@@ -1,0 +1,1 @@
+"""Cuts a model into regions and joins their two copies with ParallelCheck."""
