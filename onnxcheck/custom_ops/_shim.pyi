@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def new_op(name: str, named_inputs: int, create: Callable[[int], Callable[[int], None]], /) -> int: ...
