@@ -3,6 +3,7 @@
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <stdlib.h>
 
 /* The leading members of OrtApi, OrtApiBase and OrtCustomOp in onnxruntime_c_api.h. All are append-only. */
 enum { API_VERSION = 17, ORT_FAIL = 1, ANY_TYPE = 0, OMISSIBLE = 1, VARIADIC = 2, DEFAULT_MEMORY = 0 };
@@ -17,7 +18,7 @@ typedef struct {
         *GetVariadicInputHomogeneity, *GetVariadicOutputMinArity, *GetVariadicOutputHomogeneity,
         *CreateKernelV2, *KernelComputeV2, *InferOutputShapeFn, *GetStartVersion, *GetEndVersion, *later[4];
     const char *name;
-    Py_ssize_t named_inputs;
+    Py_ssize_t inputs; /* 0 for any number */
     PyObject *create; /* (OrtKernelInfo *) -> kernel, where a kernel is (OrtKernelContext *) -> None */
 } CustomOp;
 
@@ -63,10 +64,10 @@ static void destroy(PyObject *kernel) {
 }
 
 /* The schema lets any inputs and outputs through, and registry.py checks them. ONNX Runtime refuses an
- * omitted input in a variadic position, so the kernel's named inputs come first, as optional ones. */
+ * omitted input in a variadic position, so a kernel with a fixed number declares each as optional. */
 static const char *name(const CustomOp *op) { return op->name; }
-static size_t input_count(const CustomOp *op) { return op->named_inputs + 1; }
-static int input_kind(const CustomOp *op, size_t i) { return i + 1 < input_count(op) ? OMISSIBLE : VARIADIC; }
+static size_t input_count(const CustomOp *op) { return op->inputs ? op->inputs : 1; }
+static int input_kind(const CustomOp *op, size_t index) { return op->inputs ? OMISSIBLE : VARIADIC; }
 static size_t one_parameter(const CustomOp *op) { return 1; }
 static const char *on_cpu(const CustomOp *op) { return NULL; }
 static int any_type(const CustomOp *op, size_t index) { return ANY_TYPE; }
@@ -74,7 +75,7 @@ static int variadic(const CustomOp *op, size_t index) { return VARIADIC; }
 static int default_memory(const CustomOp *op, size_t index) { return DEFAULT_MEMORY; }
 static int zero(const CustomOp *op) { return 0; }
 
-/* new_op(name, named_inputs, create) -> an OrtCustomOp's address. Never freed: any session may hold it. */
+/* new_op(name, inputs, create) -> an OrtCustomOp's address. Never freed: any session may hold it. */
 static PyObject *new_op(PyObject *module, PyObject *args) {
     CustomOp filled = {
         .version = API_VERSION, .GetName = name, .GetExecutionProviderType = on_cpu,
@@ -85,7 +86,7 @@ static PyObject *new_op(PyObject *module, PyObject *args) {
         .GetInputMemoryType = default_memory,
         .CreateKernelV2 = create, .KernelComputeV2 = compute, .KernelDestroy = destroy,
     };
-    if (!PyArg_ParseTuple(args, "snO", &filled.name, &filled.named_inputs, &filled.create)) return NULL;
+    if (!PyArg_ParseTuple(args, "snO", &filled.name, &filled.inputs, &filled.create)) return NULL;
     CustomOp *op = malloc(sizeof filled);
     if (!op) return PyErr_NoMemory();
     *op = filled;

@@ -24,7 +24,7 @@ def add_ops(options: int, api_base: int) -> None:
 
 @functools.cache  # a domain has to outlive every session that uses it, so it is shared and never released
 def _domain(api: Api, name: str, ops: tuple[Op, ...]) -> int:
-    tables = [_shim.new_op(op.op_type, len(op.inputs), functools.partial(_kernel, api, op)) for op in ops]
+    tables = [_shim.new_op(op.op_type, op.max_inputs or 0, functools.partial(_kernel, api, op)) for op in ops]
     return api.create_domain(name, tables)
 
 

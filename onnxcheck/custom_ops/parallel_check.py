@@ -15,7 +15,7 @@ from onnxcheck.numerics.dtypes import Array
 
 logger = logging.getLogger("onnxcheck")
 
-# Set by the engine, which judges a region with more than its outputs: region -> its finding's message, if any.
+# Set by the engine, which knows a region's inputs too: region -> its finding's message, if any.
 arbiter: Callable[[int], str | None] | None = None
 
 Tolerance = Annotated[float, Meta(ge=0)]
@@ -55,7 +55,7 @@ def parallel_check(
 def mismatches(
     expected: Sequence[Array], actual: Sequence[Array], attributes: Mapping[str, Any]
 ) -> list[Symptom]:
-    """One symptom for each pair that a ParallelCheck with these attributes rejects. `output` is its number."""
+    """A symptom for each pair that a ParallelCheck with these attributes rejects; `output` is its number."""
     op = lookup(DOMAIN, "ParallelCheck")
     assert op is not None
     checked = op.check_attributes(attributes)

@@ -42,8 +42,8 @@ class Op:
     ) -> None:
         self.kernel, self.op_type, self.domain, self._outputs = kernel, op_type, domain, outputs
         parameters = inspect.signature(kernel).parameters.values()
-        self.inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        self._variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        self._inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.max_inputs = None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(self._inputs)
         keywords = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
         hints = {name: self._annotation(parameter) for name, parameter in keywords.items()}
         self._node_parameters = [name for name, hint in hints.items() if hint is NodeInfo]
@@ -121,9 +121,9 @@ class Op:
         return call
 
     def _check_inputs(self, inputs: Sequence[Array | None]) -> None:
-        if len(inputs) > len(self.inputs) and not self._variadic:
-            raise InputError(f"{self.op_type} takes {len(self.inputs)} inputs, but got {len(inputs)}")
-        for index, parameter in enumerate(self.inputs):
+        if self.max_inputs is not None and len(inputs) > self.max_inputs:
+            raise InputError(f"{self.op_type} takes {self.max_inputs} inputs, but got {len(inputs)}")
+        for index, parameter in enumerate(self._inputs):
             if parameter.default is parameter.empty and (index >= len(inputs) or inputs[index] is None):
                 raise InputError(f"{self.op_type}: the input `{parameter.name}` is missing")
 
@@ -141,7 +141,7 @@ class Op:
             array = np.asarray(result, object if result.dtype.kind in "UT" else None)
             if declared and declared[index] is not None and array.dtype != declared[index]:
                 raise InputError(
-                    f"{self.op_type} returned {array.dtype} for output {index}, which is declared {declared[index]}"
+                    f"{self.op_type} returned {array.dtype} for output {index}, declared {declared[index]}"
                 )
             arrays.append(array)
         return arrays
@@ -163,9 +163,9 @@ def onnx_op(
 ) -> Callable[[Kernel], Kernel]:
     """Registers a function as the kernel of an op, by default under the function's name.
 
-    Positional parameters are the inputs, and annotated keyword-only parameters the attributes. `outputs` gives
-    the output types, as a list or as a function of the input types and the attributes; without it they are taken
-    to be the first input's. A later registration replaces an earlier one.
+    Positional parameters are the inputs, and annotated keyword-only parameters the attributes. `outputs`
+    gives the output types, as a list or as a function of the input types and the attributes; without it they
+    are taken to be the first input's. A later registration replaces an earlier one.
     """
     if callable(op_type):
         raise TypeError("write @onnx_op(...) with parentheses")

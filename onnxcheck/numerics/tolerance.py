@@ -23,8 +23,8 @@ def compare(
 ) -> Mismatches | None:
     """The mismatches between two arrays of one shape and type, or None if there are none.
 
-    Integers, booleans and strings must be equal. NaN matches only NaN, and an infinity only itself. +0 matches
-    -0 unless `signed_zeros`. The worst element is the one furthest beyond its tolerance, in multiples of it.
+    Integers, booleans and strings must be equal. NaN matches only NaN, and an infinity only itself. +0
+    matches -0 unless `signed_zeros`. The worst element exceeds its tolerance by the largest factor.
     """
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         raise ValueError(f"cannot compare {expected.dtype}{expected.shape} with {actual.dtype}{actual.shape}")
@@ -38,9 +38,9 @@ def compare(
             return describe(expected, actual, places)
         wide = np.complex128 if expected.dtype.kind == "c" else np.float64
         e, a = expected.flat[places].astype(wide), actual.flat[places].astype(wide)
-        allowed = np.fmax(atol, rtol * np.maximum(abs(e), abs(a)))
+        allowed = np.fmax(atol, rtol * np.maximum(np.abs(e), np.abs(a)))
         allowed[~(np.isfinite(e) & np.isfinite(a)) | (e == a)] = 0
-        passes = ((abs(e - a) <= allowed) & (e != a)) | (np.isnan(e) & np.isnan(a))
+        passes = ((np.abs(e - a) <= allowed) & (e != a)) | (np.isnan(e) & np.isnan(a))
     return describe(expected, actual, places[~passes], allowed[~passes])
 
 
@@ -77,4 +77,4 @@ def _distance(e: Array, a: Array) -> Array:
     if e.dtype.kind in "iu":  # exact, though the difference may not fit the type
         return np.maximum(e, a).astype(np.uint64) - np.minimum(e, a).astype(np.uint64)
     wide = np.complex128 if e.dtype.kind == "c" else np.float64
-    return abs(e.astype(wide) - a.astype(wide))
+    return np.abs(e.astype(wide) - a.astype(wide))
