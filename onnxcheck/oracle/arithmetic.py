@@ -1,0 +1,46 @@
+"""What an evaluation assumes of the backend. The helpers in `bounds` read it, so kernels need not."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnxcheck.numerics.precision import Format, Precision, format_of
+
+
+@dataclass
+class Arithmetic:
+    precision: Precision = "f32"
+    lenient: bool = False  # allow what published limits allow, not only good practice
+    noise: np.random.Generator | None = None  # if set, each node's result is one draw of typical rounding
+    fused: bool = False  # the region has several nodes, which a backend may reassociate
+
+    # What the evaluation met on its way.
+    open_cases: set[str] = field(default_factory=set)  # behaviour that the spec leaves open
+    straddled: bool = False  # a bound lay across a discontinuity, so errors need not be small
+    multiplied: bool = False  # there was a dot product of floats
+
+    def format(self, dtype: np.dtype[Any], *, product: bool = False) -> Format:
+        """The format of results of this type, or of the operands of a dot product."""
+        held = format_of(dtype, "f32" if self.precision == "tf32" and not product else self.precision)
+        # The oracle rounds as much as a float64 backend does.
+        return held._replace(unit=2 * held.unit) if dtype == np.float64 else held
+
+    @contextmanager
+    def assumed(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            _CURRENT.reset(token)
+
+
+_CURRENT: ContextVar[Arithmetic] = ContextVar("arithmetic")
+
+
+def current() -> Arithmetic:
+    return _CURRENT.get()

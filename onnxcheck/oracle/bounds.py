@@ -1,0 +1,246 @@
+"""How bounds pass through an op, and what the op's own rounding adds. Kernels are built from these.
+
+| the op | helper |
+|---|---|
+| needs a shape, an axis or an index | `exact`, `ints` |
+| copies elements | `moved` |
+| never decreases when an input grows (a maximum) | `increasing` |
+| is elementwise, and monotone in each input | `monotone` |
+| jumps (Floor, quantisation) | `stepped` |
+| rounds its result | `rounded` |
+| sums or averages, with weights that are not negative | `total` |
+| sums products | `dot` |
+| has no defined result somewhere | `unspecified` |
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from onnxcheck.numerics.dtypes import Array
+from onnxcheck.numerics.interval import Interval, span
+from onnxcheck.oracle.arithmetic import current
+from onnxcheck.oracle.registry import InvalidInputs, NoOracle
+
+ArrayFunction = Callable[..., Any]
+
+# A sum of K terms errs by at most u * (A * sum|terms| + B * sqrt(K) * |sum|), and typically by a uniform draw
+# within the second pair. Adding one term at a time, the least accurate order in use, has a standard deviation
+# of 0.45 u sum|terms| for terms of random sign, and 0.23 u sqrt(K) |sum| for terms of one sign. The worst
+# element measured on MiniLM and ResNet-50, on three runtimes, was 17 u sum|terms|.
+_SUM_WORST = (16.0, 1.5)
+_SUM_TYPICAL = (0.8, 0.4)
+
+
+def exact(x: Interval) -> Array:
+    """The value of an input that steers the op, and so must not depend on rounding."""
+    if not x.is_exact:
+        raise NoOracle("a shape, an index or a parameter depends on rounding")
+    return x.value
+
+
+def ints(x: Interval) -> list[int]:
+    return [int(each) for each in exact(x).reshape(-1)]
+
+
+def require(condition: Any, message: str) -> None:
+    """For what the spec demands of inputs. What a kernel merely does not cover raises `NoOracle`."""
+    if not condition:
+        raise InvalidInputs(message)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InvalidInputs(f"shapes {', '.join(map(str, shapes))} do not broadcast") from None
+
+
+def moved(move: ArrayFunction, *xs: Interval) -> Interval:
+    """`move` takes one array for each of `xs`, and only copies their elements (or fills in constants)."""
+    dtype, storage = xs[0].dtype, xs[0].value.dtype
+    value = lo = hi = np.asarray(move(*(x.value for x in xs)), storage)
+    if any(x.lo is not x.hi for x in xs):
+        lo, hi = (
+            np.asarray(move(*(x.lo for x in xs)), storage),
+            np.asarray(move(*(x.hi for x in xs)), storage),
+        )
+    return Interval(value, lo, hi, dtype, all(x.verbatim for x in xs))
+
+
+def increasing(function: ArrayFunction, *xs: Interval, dtype: DTypeLike | None = None) -> Interval:
+    """A function, elementwise or not, that never decreases when an input grows. Adds no rounding."""
+    dtype = xs[0].dtype if dtype is None else dtype
+    value = function(*(x.value for x in xs))
+    if all(x.lo is x.hi for x in xs):
+        return Interval.of(value, dtype)
+    return Interval.between(value, function(*(x.lo for x in xs)), function(*(x.hi for x in xs)), dtype)
+
+
+def monotone(function: ArrayFunction, *xs: Interval, dtype: DTypeLike | None = None) -> Interval:
+    """An elementwise function whose extremes lie at the ends of its inputs' bounds. Adds no rounding."""
+    dtype = xs[0].dtype if dtype is None else dtype
+    broadcast_shape(*(x.shape for x in xs))
+    value = function(*(x.value for x in xs))
+    if all(x.lo is x.hi for x in xs):
+        return Interval.of(value, dtype)
+    lo = hi = value
+    for ends in product(*((x.value,) if x.lo is x.hi else (x.lo, x.hi) for x in xs)):
+        corner = function(*ends)
+        lo, hi = np.minimum(lo, corner), np.maximum(hi, corner)
+    free = sum(x.free for x in xs if x.dtype.kind != "b" and x.lo is not x.hi)
+    return freed(Interval.between(value, lo, hi, dtype), free)
+
+
+def stepped(function: ArrayFunction, *xs: Interval, dtype: DTypeLike | None = None) -> Interval:
+    """A monotone function with jumps: where a bound straddles one, both outcomes are right."""
+    result = monotone(function, *xs, dtype=dtype)
+    current().straddled |= not result.is_exact
+    return result
+
+
+def hull(x: Interval, other: Interval, where: ArrayLike = True) -> Interval:
+    """The value of `x`, with bounds that also admit `other` at the given elements."""
+    lo, hi = (
+        np.where(where, np.minimum(x.lo, other.lo), x.lo),
+        np.where(where, np.maximum(x.hi, other.hi), x.hi),
+    )
+    return Interval.between(x.value, lo, hi, x.dtype)
+
+
+def freed(x: Interval, where: ArrayLike) -> Interval:
+    """Accepts anything at the given elements."""
+    if not np.any(where):
+        return x
+    lowest, highest = (np.asarray(end, x.value.dtype) for end in span(x.dtype))
+    return Interval.between(x.value, np.where(where, lowest, x.lo), np.where(where, highest, x.hi), x.dtype)
+
+
+def unspecified(x: Interval, where: ArrayLike, case: str) -> Interval:
+    """Frees elements for which the spec defines no result. `case` completes "the spec leaves open ..."."""
+    if np.any(where):
+        current().open_cases.add(case)
+    return freed(x, where)
+
+
+def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = None) -> Interval:
+    """Adds `units` roundings of each element, and one of `scale`: an error that does not shrink with the
+    result.
+
+    Underflow and overflow are allowed but not required, since a backend may hold more precision. Integers
+    pass through.
+    """
+    if not x.is_float:
+        return x
+    arithmetic = current()
+    held, magnitude = arithmetic.format(x.dtype), x.magnitude
+    # Flushing to zero is common in float32, but in float16 it loses values that matter.
+    flushes = arithmetic.lenient or held.smallest_normal < 1e-30
+    underflow = held.smallest_normal * (1 if flushes else held.unit)
+    radius = magnitude * np.multiply(units, held.unit) + underflow * (magnitude > 0)
+    if scale is not None:
+        radius = radius + np.multiply(scale, held.unit)
+    if not (magnitude < np.inf).all():  # an end that is infinite already must not drag the other one along
+        near = np.minimum(np.abs(x.lo), np.abs(x.hi)) * np.multiply(units, held.unit) + underflow
+        radius = np.where(np.isinf(magnitude), near + np.abs(x.value) * held.unit, radius)
+    wide = x.widened(radius)
+    lo, hi = wide.lo, wide.hi
+    if scale is None:  # rounding never crosses zero
+        lo, hi = np.where((lo < 0) & (x.lo >= 0), 0.0, lo), np.where((hi > 0) & (x.hi <= 0), -0.0, hi)
+    if not (-held.largest <= lo.min(initial=0) and hi.max(initial=0) <= held.largest):
+        lo, hi = np.where(lo < -held.largest, -np.inf, lo), np.where(hi > held.largest, np.inf, hi)
+    return Interval(wide.value, lo, hi, x.dtype)
+
+
+def total(add_up: ArrayFunction, x: Interval, terms: int) -> Interval:
+    """A sum or an average of floats. `add_up` weighs up to `terms` elements, none negatively, into each."""
+    arithmetic = current()
+    result, size = increasing(add_up, x), np.asarray(add_up(x.magnitude))
+    if arithmetic.lenient and arithmetic.noise is None:  # TOSA's limit for REDUCE_SUM and AVG_POOL2D
+        error = 2 * terms * arithmetic.format(x.dtype).unit * size
+    else:
+        error = _summation_error(result.value, size, terms, x)
+    result = _overflowing(result.widened(error), size)
+    if (x.lo >= 0).all():
+        result = Interval(result.value, np.maximum(result.lo, 0), result.hi, x.dtype)
+    return rounded(result, 2)  # an average also multiplies by a rounded 1 / terms
+
+
+def dot(
+    multiply: ArrayFunction, a: Interval, b: Interval, terms: int, bias: Interval | None = None
+) -> Interval:
+    """`multiply(a, b) + bias` for floats. `multiply` sums up to `terms` products into each result."""
+    arithmetic = current()
+    arithmetic.multiplied = True
+    value, size_a, size_b = np.asarray(multiply(a.value, b.value)), a.magnitude, b.magnitude
+    size = np.asarray(multiply(size_a, size_b))
+
+    inherited = np.zeros(())
+    if a.lo is not a.hi:
+        inherited = inherited + multiply(a.radius, size_b)
+    if b.lo is not b.hi:
+        inherited = inherited + multiply(size_a, b.radius)
+
+    # Operands are rounded again in a lower precision, and in a narrow type when a factor is folded into them.
+    unit = arithmetic.format(a.dtype, product=True).unit
+    if unit > _accumulator_unit(a.dtype) and (arithmetic.fused or a.dtype == np.float32):
+        independent = arithmetic.noise is not None
+        inherited = inherited + 2 * unit * (np.sqrt(multiply(size_a**2, size_b**2)) if independent else size)
+
+    if bias is not None:
+        broadcast_shape(value.shape, bias.shape)
+        value, size, inherited = value + bias.value, size + bias.magnitude, inherited + bias.radius
+    error = inherited + _summation_error(value, size, terms, a, b)
+    result = freed(
+        Interval.around(value, error, a.dtype), ~np.isfinite(inherited) & _any_unbounded(a, b, bias)
+    )
+    return rounded(_overflowing(result, size))
+
+
+def _any_unbounded(*xs: Interval | None) -> bool:
+    return any(x is not None and x.lo is not x.hi and np.isinf(x.radius).any() for x in xs)
+
+
+def _accumulator_unit(dtype: np.dtype[Any]) -> float:
+    """Good practice accumulates narrow types in float32."""
+    arithmetic = current()
+    if arithmetic.lenient or dtype == np.float64:
+        return arithmetic.format(dtype).unit
+    return 2.0**-24
+
+
+def _summation_error(value: Array, size: Array, terms: int, *operands: Interval) -> Array:
+    dtype = operands[0].dtype
+    of_size, of_sum = _SUM_WORST if current().noise is None else _SUM_TYPICAL
+    units = np.minimum(of_size * size + of_sum * np.sqrt(terms) * np.abs(value), (terms + 1) * size)
+    if all(_is_repetitive(x.value) for x in operands):  # equal terms round alike, so their errors add up
+        units = np.maximum(units, terms / 2 * size)
+    underflow = (
+        terms * current().format(np.dtype(np.float32) if dtype.itemsize < 4 else dtype).smallest_normal
+    )
+    return _accumulator_unit(dtype) * units + min(underflow, 1e-30) * (size > 0)
+
+
+def _is_repetitive(array: Array) -> bool:
+    """Whether one magnitude fills a quarter of a sample of the elements that are not zero."""
+    sample = np.abs(
+        array.flat[np.random.default_rng(0).integers(array.size, size=256)] if array.size else array
+    )
+    counts = np.unique(sample[sample > 0], return_counts=True)[1]
+    return bool(4 * counts.max(initial=0) >= counts.sum())
+
+
+def _overflowing(x: Interval, size: Array) -> Interval:
+    """Whether a partial sum overflows depends on the order of the terms."""
+    arithmetic = current()
+    accumulator = x.dtype if arithmetic.lenient or x.dtype.itemsize >= 4 else np.dtype(np.float32)
+    risky = (size > arithmetic.format(accumulator).largest) & np.isfinite(x.value)
+    return unspecified(x, risky, "a sum whose partial sums may overflow")

@@ -1,0 +1,1 @@
+"""The oracle's kernels, one module for each op family. The registry imports every module here."""

@@ -1,0 +1,62 @@
+"""Which function computes which op.
+
+A kernel is a plain function. Inputs are positional: an `Interval`, a list of them for a sequence, or None
+where omitted. Attributes are keyword-only: numbers, `str`, lists, an `Interval` for a tensor, a `Body` for a
+graph. A node with an attribute that the kernel does not name has no oracle. A kernel may also name `opset`
+(the version of its domain) and `outputs` (how many the node has). It returns one result, or a tuple of them.
+"""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from onnxcheck.oracle import ops
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class NoOracle(Exception):
+    """There is no kernel for this op, or it does not cover this case."""
+
+
+class InvalidInputs(Exception):
+    """The ONNX spec itself rejects these inputs, so no result is right."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Callable[..., Any]
+    since: int
+    keywords: frozenset[str]
+
+
+_KERNELS: dict[tuple[str, str], list[Kernel]] = {}
+
+
+def kernel(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
+    """Registers a function for these ops, from opset `since` until that of a later registration."""
+
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+        for op_type in op_types:
+            _KERNELS.setdefault((domain, op_type), []).append(Kernel(function, since, keywords))
+        return function
+
+    return register
+
+
+def find(domain: str, op_type: str, opset: int) -> Kernel | None:
+    _import_families()
+    eligible = [each for each in _KERNELS.get((domain, op_type), []) if each.since <= opset]
+    return max(eligible, key=lambda each: each.since, default=None)
+
+
+@cache
+def _import_families() -> None:
+    for module in pkgutil.iter_modules(ops.__path__):
+        importlib.import_module(f"{ops.__name__}.{module.name}")
