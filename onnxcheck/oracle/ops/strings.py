@@ -1,0 +1,54 @@
+"""String ops, as far as their results depend on neither a locale nor a dialect of regular expressions."""
+
+import re
+
+import numpy as np
+
+from onnxcheck.numerics.interval import Interval
+from onnxcheck.oracle.bounds import broadcast_shape, require
+from onnxcheck.oracle.registry import NoOracle, kernel
+
+
+def _ascii(x: Interval) -> list[str]:
+    if not all(text.isascii() for text in x.value.flat):
+        raise NoOracle("case and character classes beyond ASCII depend on the runtime")
+    return list(x.value.flat)
+
+
+@kernel("StringConcat")
+def string_concat(a: Interval, b: Interval) -> Interval:
+    broadcast_shape(a.shape, b.shape)
+    return Interval.of(np.asarray(a.value + b.value, object))
+
+
+@kernel("StringSplit")
+def string_split(x: Interval, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Interval, Interval]:
+    if delimiter and "" in x.value:
+        raise NoOracle("the spec does not say whether an empty string has one part or none")
+    rows = [(text if delimiter else text.strip()).split(delimiter or None, maxsplit) for text in x.value.flat]
+    width = max(map(len, rows), default=0)
+    parts = np.array([row + [""] * (width - len(row)) for row in rows], object).reshape(*x.shape, width)
+    return Interval.of(parts), Interval.of(np.reshape([len(row) for row in rows], x.shape), np.int64)
+
+
+@kernel("StringNormalizer")
+def string_normalizer(
+    x: Interval,
+    *,
+    case_change_action: str = "NONE",
+    is_case_sensitive: int = 0,
+    stopwords: list[str] | None = None,
+) -> Interval:
+    require(x.ndim and x.shape[:-1] in ((), (1,)), "StringNormalizer needs one row of strings")
+    fold = str if is_case_sensitive else str.lower
+    change = {"NONE": str.__str__, "LOWER": str.lower, "UPPER": str.upper}[case_change_action]
+    stop = {fold(word) for word in stopwords or ()}
+    kept = [change(text) for text in _ascii(x) if fold(text) not in stop] or [""]
+    return Interval.of(np.array(kept, object).reshape(*x.shape[:-1], -1))
+
+
+@kernel("RegexFullMatch")
+def regex_full_match(x: Interval, *, pattern: str) -> Interval:
+    if re.search(r"\[:|\{,|\\[pPQCz]", pattern):
+        raise NoOracle("RE2 and Python read this pattern differently")
+    return Interval.of(np.reshape([bool(re.fullmatch(pattern, text)) for text in _ascii(x)], x.shape), bool)
