@@ -62,8 +62,8 @@ def _draw(dtype: np.dtype[Any], shape: Shape, need: Need, rng: np.random.Generat
         return np.zeros(shape)
     if need.exact is not None:
         return np.resize(np.array(need.exact), shape)
-    if need.pattern == "mask":
-        return _mask(shape, rng)
+    if need.pattern in ("mask", "padding"):
+        return _mask(shape, rng) == (need.pattern == "mask")
     if is_integer(dtype) or dtype.kind == "b" or need.pattern != "random":
         return _integers(dtype, shape, need, rng)
     if math.isfinite(need.low) and math.isfinite(need.high):

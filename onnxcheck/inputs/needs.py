@@ -25,7 +25,7 @@ class Need:
     low: float = -math.inf
     high: float = math.inf
     exact: Sequence[float] | None = None
-    pattern: Literal["random", "mask", "lengths", "ascending", "distinct"] = "random"
+    pattern: Literal["random", "mask", "padding", "lengths", "ascending", "distinct"] = "random"
 
 
 _POSITIVE = Need("positive", 0.25)
@@ -55,7 +55,7 @@ _FIXED = {
         (_SMALL, "ConstantOfShape:0 Tile:1 NonMaxSuppression:2 CenterCropPad:1 STFT:1"),
         (Need("a size", 8, 16), "Range:1 OneHot:1 DFT:1 HannWindow:0 HammingWindow:0 BlackmanWindow:0"),
         (_ZERO, "Range:0 Slice:1 CumSum:1 CumProd:1 SequenceAt:1 SequenceErase:1 SequenceInsert:2"),
-        (_ONE, "Range:2 Slice:4 DFT:2 SplitToSequence:1"),
+        (_ONE, "Range:2 Slice:4 DFT:2"),
         (Need("slice ends", 2, 8), "Slice:2"),
         (_AXES, "Slice:3 Unsqueeze:1 Pad:3 " + " ".join(f"Reduce{op}:1" for op in _REDUCTIONS.split())),
         (_SCALE, "QuantizeLinear:1 DequantizeLinear:1 QLinearConv:1 QLinearConv:4 QLinearConv:6"),
@@ -73,7 +73,12 @@ def find_need(declared: Input, shape: Shape, fact: Facts, longest: int) -> Need 
         for use in find_uses(declared.value, fact)
         if (need := _traced_back(_need_of(use, fact, count, is_float(declared.dtype)), use))
     ]
+    if any(1 < need.high < math.inf for need in needs):  # token ids that also yield a mask stay token ids
+        needs = [need for need in needs if need is not _MASK]
+    needs.sort(key=lambda need: need.exact is not None)  # an exact value has to fit every range
     named = _need_of_name(declared, longest)
+    if named and named.pattern == "padding":
+        return named
     # A name can narrow what the graph allows, but not contradict it.
     return _combined([*needs, *([named] if named else [])])
 
@@ -139,6 +144,13 @@ def _need_of(use: Use, fact: Facts, count: int, floating: bool) -> Need | None:
             return _indices(fact(node.inputs[use.index + 2]).size(0))
         case "RotaryEmbedding", 3 if not node.domain:
             return _indices(fact(node.inputs[1]).size(0))
+        case "ArrayFeatureExtractor", 1:
+            return _indices(x.size(-1))
+        case "MaxUnpool", 1:
+            return replace(_indices(math.prod(x.sizes or ())), pattern="distinct")
+        case "TensorScatter", 2:
+            axis = -2 if axis is None else axis
+            return _indices(max((x.size(axis) or 0) - (other.size(axis) or 0), 0) + 1)
         case "RoiAlign", 2:
             return _indices(x.size(0))
         case "OneHot", 0 if len(node.inputs) > 1 and (depth := fact(node.inputs[1]).array) is not None:
@@ -184,9 +196,11 @@ def _shape_operand(use: Use, shape: Shape, count: int) -> Need | None:
             return Need("a shape that broadcasts", exact=[2 if size == 1 else size for size in padded])
         case "Squeeze", 1:
             return Need("axes of size 1", exact=[at for at, size in enumerate(shape) if size == 1] or [0])
-        case "Split", 1 if count:
+        case "Split" | "SplitToSequence", 1 if count:
             size = Fact(shape=shape).size(use.node.attributes.get_int("axis") or 0) or 0
             return Need("parts that add up", exact=[(size + at) // count for at in range(count)])
+        case "AffineGrid", 1:
+            return Need("an image size", exact=[*shape[:1], 3, 8, 12, 4][:count])
         case "Resize", 1 if len(use.node.inputs) > 2:
             return Need("the whole region", exact=[0] * (count // 2) + [1] * (count // 2))
         case "Resize" | "Upsample", 1 | 2:
@@ -208,7 +222,8 @@ def _need_of_name(declared: Input, longest: int) -> Need | None:
     words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", declared.name).lower()))
     integer = declared.dtype.kind in "iu" and declared.dtype.itemsize > 1
     if words & {"mask", "masks"}:
-        return _MASK
+        # PyTorch's key_padding_mask is true where a token is hidden, and a wholly hidden row gives NaN.
+        return Need("true for padding", 0, 1, pattern="padding") if {"key", "padding"} <= words else _MASK
     if "sr" in words or ("rate" in words and words & {"sample", "sampling"}):
         return Need("a sample rate", exact=[16000]) if declared.dims in ((), (1,)) else None
     if integer and words & {"len", "lens", "length", "lengths", "seqlens"}:

@@ -194,13 +194,21 @@ def _breaks(node: ir.Node, inputs: tuple[Fact, ...], output: Fact) -> bool:
             )
         case "ConvTranspose" | "BatchNormalization" | "InstanceNormalization":
             return _differ(x.size(1), second.size(0))
-        case "LayerNormalization" | "RMSNormalization":
-            return second.size(-1) != 1 and _differ(x.size(-1), second.size(-1))
+        case "LayerNormalization" | "RMSNormalization" | "PRelu":
+            pairs = zip((x.shape or ())[::-1], (second.shape or ())[::-1], strict=False)
+            return any(scale != 1 and _differ(size, scale) for size, scale in pairs)
+        case "NegativeLogLikelihoodLoss" | "SoftmaxCrossEntropyLoss" if x.shape and second.shape:
+            return any(map(_differ, x.shape[:1] + x.shape[2:], second.shape))
+        case "STFT":
+            return output.size(1) == 0
         case "Gemm":
             return _differ(x.size(0 if get("transA") else 1), second.size(1 if get("transB") else 0))
         case "RNN" | "GRU" | "LSTM":
             batches = [fact.size(0 if at == 0 else 1) for at, fact in enumerate(inputs[4:7])]
             return _differ(x.size(2), second.size(2)) or (not get("layout") and _differ(x.size(1), *batches))
+        case "Attention":
+            heads = x.size(3), second.size(3)
+            return _differ(*(fact.size(0) for fact in inputs[:3])) or _differ(*heads)
         case "Reshape" if x.sizes is not None and output.sizes is not None:
             return math.prod(x.sizes) != math.prod(output.sizes)
         case "SpaceToDepth":

@@ -1,7 +1,7 @@
 """Chooses the dynamic dimensions of generated inputs: a guess, repaired until the graph accepts it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
@@ -34,10 +34,11 @@ def choose_shapes(
     outcome = search.rehearse(sizes)
     rehearsal.work = 0
     while (broken := outcome.broken) is not None:
-        if repaired := search.repair(sizes, outcome):
+        if repaired := search.repair(sizes, outcome, broken):
             sizes, outcome = repaired
         else:
-            rehearsal.excused.add(broken)
+            spent = rehearsal.work > _MAX_WORK or not search.groups
+            rehearsal.excused.update(rehearsal.model.graph.all_nodes() if spent else [broken])
             outcome = search.rehearse(sizes)
     rehearsal.excused.clear()
     return search.shapes(sizes), outcome
@@ -65,6 +66,9 @@ class _Search:
     def guess(self, symbols: Mapping[str, int]) -> Sizes:
         sizes: Sizes = {}
         chosen: dict[str | int, int] = {}  # unnamed dimensions on the same axis start out equal
+        for value, fact in self.settled.items():
+            if value.shape and fact.sizes and not isinstance(value.shape[0], int):
+                chosen.setdefault(0, fact.sizes[0])
         for name, dims in sorted(self.dims.items(), key=lambda item: item[0] not in self.windowed):
             for axis, dim in enumerate(dims):
                 if isinstance(dim, int) or dim in symbols:
@@ -77,7 +81,7 @@ class _Search:
                     continue
                 batch = "batch" in (dim or "").lower() or (axis == 0 and len(dims) > 1)
                 pool = _BATCHES if batch else _LENGTHS
-                unused = (size for size in pool if size not in chosen.values())
+                unused = (size for size in pool if size not in (*chosen.values(), *symbols.values()))
                 sizes[name, axis] = chosen.setdefault(dim or axis, next(unused, pool[0]))
         named = {key: size for key, size in chosen.items() if isinstance(key, str)} | dict(symbols)
         for symbol, slots in self.groups.items():
@@ -99,68 +103,72 @@ class _Search:
         }
         return self.rehearsal.run({**self.settled, **facts})
 
-    def repair(self, sizes: Sizes, outcome: Outcome) -> tuple[Sizes, Outcome] | None:
+    def repair(self, sizes: Sizes, outcome: Outcome, broken: ir.Node) -> tuple[Sizes, Outcome] | None:
         """The first change that carries the rehearsal past the broken node."""
-        for trial in self._changes(sizes, outcome):
-            if self.rehearsal.work > _MAX_WORK:
-                break
-            self.rehearsal.work += 1 + outcome.passed // 50  # a remembered node costs about a fiftieth
-            if (result := self.rehearse(trial)).passed > outcome.passed:
-                return trial, result
-        return None
-
-    def _changes(self, sizes: Sizes, outcome: Outcome) -> Iterator[Sizes]:
-        """Sizes that the broken node suggests come before usual ones, small before large, and 1 last."""
-        assert outcome.broken is not None
-        facts = [self.rehearsal.fact(value, outcome) for value in outcome.broken.inputs]
-        seen = {size for fact in facts for size in fact.shape or () if size}
-        for array in (fact.array for fact in facts):
-            if array is not None and array.dtype.kind == "i" and array.size <= 8:
-                seen |= {
-                    abs(size) for size in [*array.ravel().tolist(), math.prod(array.ravel().tolist())] if size
-                }
-        pairs = list(permutations(seen, 2))
-        by_symbol = list(self.groups.values())
-        free = [slot for slots in by_symbol for slot in slots]
-        # Height and width often have to move together, as do the operands of one Concat.
-        together = [[slot for slot in free if slot[0] == name and slot[1]][-2:] for name in self.dims]
-        together += [[slot for slot in free if slot[1] == axis] for axis in sorted({a for _, a in free})]
-        together = [
-            [s for group in by_symbol if set(group) & set(slots) for s in group] for slots in together
-        ]
-
-        def related(size: int) -> set[int]:
-            scaled = {size * a // b for a, b in pairs if size * a % b == 0}
-            return scaled | {size + a - b for a, b in pairs} | {size * a for a in seen}
-
-        tiers = [
-            [(slots, size) for slots in by_symbol + together for size in seen],
-            [(slots, size) for slots in by_symbol for size in related(sizes[slots[0]])],
-            [(slots, size) for slots in by_symbol + together for size in _USUAL],
-            [
-                (slots, math.isqrt(abs(size)))
-                for slots in together
-                if slots
-                for size in related(self._area(sizes, slots))
-            ],
-            # An exporter can give one name to dimensions that must differ.
-            [([slot], size) for slots in by_symbol if 1 < len(slots) < 5 for slot in slots for size in seen],
-        ]
-        tiers = [[(slots, size) for slots, size in tier if size > 1] for tier in tiers]
+        facts = [self.rehearsal.fact(value, outcome) for value in broken.inputs]
         tried = {tuple(sizes.values())}
         limit = max(_MAX_ELEMENTS, self._elements(sizes))
-        for tier in [*tiers, [(slots, 1) for slots in by_symbol + together]]:
-            for trial in sorted((sizes | dict.fromkeys(*change) for change in tier), key=self._elements):
-                if (key := tuple(trial.values())) not in tried and self._elements(trial) <= limit:
-                    tried.add(key)
-                    yield trial
+        for changes in self._changes(sizes, facts, _numbers_at(broken, facts)):
+            for trial in sorted((sizes | change for change in changes), key=self._elements):
+                if self.rehearsal.work > _MAX_WORK:
+                    return None
+                if (key := tuple(trial.values())) in tried or self._elements(trial) > limit:
+                    continue
+                tried.add(key)
+                self.rehearsal.work += 1 + outcome.passed // 20  # remembered nodes are not free either
+                if (result := self.rehearse(trial)).passed > outcome.passed:
+                    return trial, result
+        return None
+
+    def _changes(self, sizes: Sizes, facts: list[Fact], seen: set[int]) -> Iterator[list[Sizes]]:
+        """In order of preference: sizes that the broken node suggests, then usual ones, and 1 last."""
+        symbols = list(self.groups.values())
+        group_of = {slot: slots for slots in symbols for slot in slots}
+        # Height and width often have to move together, as do the operands of one Concat.
+        planes = [[slot for slot in group_of if slot[0] == name and slot[1]][-2:] for name in self.dims]
+        axes = [[slot for slot in group_of if slot[1] == axis] for axis in sorted({a for _, a in group_of})]
+        joint = [[tied for slot in slots for tied in group_of[slot]] for slots in planes + axes if slots]
+
+        def setting(groups: list[list[Slot]], choices: Callable[[int], Iterable[int]]) -> list[Sizes]:
+            return [dict.fromkeys(slots, n) for slots in groups for n in choices(sizes[slots[0]]) if n > 1]
+
+        def related(size: int) -> set[int]:
+            pairs = list(permutations(seen, 2))
+            scaled = {size * a // b for a, b in pairs if size * a % b == 0}
+            return scaled | {size + a - b for a, b in pairs} | {a * b for a, b in pairs}
+
+        def square(slots: list[Slot]) -> list[Sizes]:
+            areas = related(math.prod(sizes[slot] for slot in slots))
+            return setting(
+                [[t for s in slots for t in group_of[s]]], lambda _: {math.isqrt(abs(a)) for a in areas}
+            )
+
+        def copying(shape: Shape, names: Collection[str]) -> Sizes:
+            ends = {slot: slot[1] - len(self.dims[slot[0]]) for slot in group_of if slot[0] in names}
+            return {t: shape[end] for slot, end in ends.items() if -end <= len(shape) for t in group_of[slot]}
+
+        yield setting(symbols + joint, lambda _: seen)
+        yield setting(symbols, related)
+        shapes = [fact.sizes for fact in facts if fact.sizes and all(fact.sizes)]
+        yield [copying(shape, names) for shape in shapes for names in [self.dims, *([n] for n in self.dims)]]
+        yield setting(symbols + joint, lambda _: _USUAL)
+        yield [change for slots in planes if len(slots) == 2 for change in square(slots)]
+        # An exporter can give one name to dimensions that must differ.
+        yield setting([[slot] for slots in symbols if len(slots) < 5 for slot in slots], lambda _: seen)
+        yield [dict.fromkeys(slots, 1) for slots in symbols + joint]
 
     def _elements(self, sizes: Sizes) -> int:
         return sum(map(math.prod, self.shapes(sizes).values()))
 
-    @staticmethod
-    def _area(sizes: Sizes, slots: list[Slot]) -> int:
-        return max(sizes[slots[0]] * sizes[slots[-1]], 1)
+
+def _numbers_at(node: ir.Node, facts: list[Fact]) -> set[int]:
+    """The sizes of a node's inputs, and those that its shape operands and attributes name."""
+    numbers = {size for fact in facts for size in fact.shape or ()}
+    numbers |= {each.as_int() for each in node.attributes.values() if each.type == ir.AttributeType.INT}
+    for array in (fact.array for fact in facts):
+        if array is not None and array.dtype.kind == "i" and array.size <= 8:
+            numbers |= {*array.ravel().tolist(), math.prod(filter(None, array.ravel().tolist()))}
+    return {abs(number) for number in numbers if number}
 
 
 def _total_length(symbol: str, named: Mapping[str, int]) -> int | None:
