@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from itertools import pairwise
 from typing import Any
@@ -30,6 +30,8 @@ _SLOTS = {
     "GetDimensionsCount": (61, 2),
     "GetDimensions": (62, 3),
     "GetTensorTypeAndShape": (65, 2),
+    "AllocatorFree": (76, 2),
+    "GetAllocatorWithDefaultOptions": (78, 1),
     "KernelInfoGetAttribute_float": (85, 3),
     "KernelInfoGetAttribute_int64": (86, 3),
     "KernelInfoGetAttribute_string": (87, 4),
@@ -37,16 +39,22 @@ _SLOTS = {
     "KernelContext_GetInput": (90, 3),
     "KernelContext_GetOutput": (91, 5),
     "ReleaseStatus": (93, 1),
+    "ReleaseValue": (96, 1),
     "ReleaseTypeInfo": (98, 1),
     "ReleaseTensorTypeAndShapeInfo": (99, 1),
     "KernelInfoGetAttributeArray_float": (162, 4),
     "KernelInfoGetAttributeArray_int64": (163, 4),
+    "KernelInfo_GetInputCount": (230, 2),
     "KernelInfo_GetOutputCount": (231, 2),
+    "KernelInfo_GetInputName": (232, 4),
     "KernelInfo_GetOutputName": (233, 4),
     "KernelInfo_GetOutputTypeInfo": (235, 3),
+    "KernelInfoGetAttribute_tensor": (236, 4),
     "KernelInfo_GetNodeName": (244, 3),
     "GetResizedStringTensorElementBuffer": (252, 4),
+    "KernelInfoGetAttributeArray_string": (417, 5),
 }
+_SINCE = {"KernelInfoGetAttributeArray_string": 25}  # the others are in _VERSION
 _dtype = functools.cache(dtypes.from_onnx)
 _view = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_ssize_t, c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -62,20 +70,22 @@ class Api:
     """One loaded ONNX Runtime. Handles are addresses."""
 
     def __init__(self, base: int) -> None:
-        get_api = ctypes.PYFUNCTYPE(ctypes.POINTER(c_void_p), ctypes.c_uint32)(
-            c_void_p.from_address(base).value or 0
-        )
-        table = get_api(_VERSION)
+        prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(c_void_p), ctypes.c_uint32)
+        self._get_api = prototype(c_void_p.from_address(base).value or 0)
+        self._function = functools.cache(self._load)
+
+    def _load(self, name: str) -> Any:
+        version = _SINCE.get(name, _VERSION)
+        if not (table := self._get_api(version)):
+            raise RuntimeError(f"{name} needs ONNX Runtime 1.{version} or later")
+        slot, count = _SLOTS[name]
         # PYFUNCTYPE keeps the GIL, which costs more to release than these calls take.
-        self._functions = {
-            name: ctypes.PYFUNCTYPE(c_void_p, *[c_void_p] * count)(table[slot])
-            for name, (slot, count) in _SLOTS.items()
-        }
+        return ctypes.PYFUNCTYPE(c_void_p, *[c_void_p] * count)(table[slot])
 
     def _call(self, name: str, *arguments: Any) -> None:
-        if status := self._functions[name](*arguments):
-            message = ctypes.string_at(self._functions["GetErrorMessage"](status))
-            self._functions["ReleaseStatus"](status)
+        if status := self._function(name)(*arguments):
+            message = ctypes.string_at(self._function("GetErrorMessage")(status))
+            self._function("ReleaseStatus")(status)
             raise ApiError(message.decode(errors="replace"))
 
     def _get(self, name: str, *arguments: Any, result: Any = c_size_t) -> Any:
@@ -106,17 +116,20 @@ class Api:
     def node_name(self, info: int) -> str:
         return self._get_text("KernelInfo_GetNodeName", info)
 
-    def output_types(self, info: int) -> Iterator[np.dtype[Any] | None]:
-        """None for an output that the node omits."""
-        for index in range(self._get("KernelInfo_GetOutputCount", info)):
-            if self._get("KernelInfo_GetOutputName", info, index, None) <= 1:  # only the terminator
-                yield None
-                continue
-            declared = self._get("KernelInfo_GetOutputTypeInfo", info, index)
-            tensor = self._get("CastTypeInfoToTensorInfo", declared)
-            code = self._get("GetTensorElementType", tensor, result=c_int) if tensor else 0
-            self._functions["ReleaseTypeInfo"](declared)
-            yield _dtype(code)
+    def input_names(self, info: int) -> list[str]:
+        count = self._get("KernelInfo_GetInputCount", info)
+        return [self._get_text("KernelInfo_GetInputName", info, index) for index in range(count)]
+
+    def output_names(self, info: int) -> list[str]:
+        count = self._get("KernelInfo_GetOutputCount", info)
+        return [self._get_text("KernelInfo_GetOutputName", info, index) for index in range(count)]
+
+    def output_type(self, info: int, index: int) -> np.dtype[Any]:
+        declared = self._get("KernelInfo_GetOutputTypeInfo", info, index)
+        tensor = self._get("CastTypeInfoToTensorInfo", declared)
+        code = self._get("GetTensorElementType", tensor, result=c_int) if tensor else 0
+        self._function("ReleaseTypeInfo")(declared)
+        return _dtype(code)
 
     def attribute(self, info: int, name: str) -> Any:
         """None if the node lacks it. The API cannot tell an attribute's type, so each is tried in turn."""
@@ -127,6 +140,8 @@ class Api:
             lambda: self._get("KernelInfoGetAttribute_float", info, key, result=c_float),
             lambda: self._get_list("KernelInfoGetAttributeArray_int64", info, key, item=c_int64) or None,
             lambda: self._get_list("KernelInfoGetAttributeArray_float", info, key, item=c_float) or None,
+            lambda: self._tensor_attribute(info, key),
+            lambda: self._strings_attribute(info, key),
         ]
         for read in readers:
             try:
@@ -135,7 +150,23 @@ class Api:
             except ApiError as error:
                 if str(error).startswith("No attribute with name"):
                     return None
-        return []
+        raise ValueError(f"the attribute `{name}` is not a number, a string or a list of them")
+
+    def _tensor_attribute(self, info: int, key: bytes) -> Array:
+        value = self._get(
+            "KernelInfoGetAttribute_tensor", info, key, self._get("GetAllocatorWithDefaultOptions")
+        )
+        array = self._read(value).copy()
+        self._function("ReleaseValue")(value)
+        return array
+
+    def _strings_attribute(self, info: int, key: bytes) -> list[str]:
+        allocator, items = self._get("GetAllocatorWithDefaultOptions"), ctypes.POINTER(c_void_p)()
+        count = self._get("KernelInfoGetAttributeArray_string", info, key, allocator, byref(items))
+        texts = [ctypes.string_at(item).decode(errors="surrogateescape") for item in items[:count]]
+        for memory in [*items[:count], items]:
+            self._call("AllocatorFree", allocator, memory)
+        return texts
 
     def inputs(self, context: int) -> list[Array | None]:
         """Read-only views, which are valid until the kernel returns."""
@@ -148,7 +179,7 @@ class Api:
         dtype = _dtype(self._get("GetTensorElementType", info, result=c_int))
         dims = (c_int64 * self._get("GetDimensionsCount", info))()
         self._call("GetDimensions", info, dims, len(dims))
-        self._functions["ReleaseTensorTypeAndShapeInfo"](info)
+        self._function("ReleaseTensorTypeAndShapeInfo")(info)
         shape = tuple(dims[:])
         count = math.prod(shape)
         if not count:

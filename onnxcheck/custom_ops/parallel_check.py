@@ -1,5 +1,6 @@
 """ParallelCheck: compares N expected tensors with N actual ones, and passes the expected ones on."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from msgspec import Meta
 from onnxcheck.custom_ops.registry import DOMAIN, NodeInfo, lookup, onnx_op
 from onnxcheck.errors import InputError
 from onnxcheck.findings import Element, Symptom
-from onnxcheck.numerics import tolerance
+from onnxcheck.numerics import rules, tolerance
 from onnxcheck.numerics.dtypes import Array
 
 logger = logging.getLogger("onnxcheck")
@@ -36,6 +37,7 @@ def parallel_check(
     region: int = -1,
     node: NodeInfo = NodeInfo(),  # noqa: B008 (immutable)
 ) -> tuple[Array, ...]:
+    """`mode` names a TOSA rule, such as "ulp:ulp=2", to use in place of `atol` and `rtol`."""
     count, odd = divmod(len(tensors), 2)
     if odd or any(tensor is None for tensor in tensors):
         raise InputError("ParallelCheck: the inputs must be N expected tensors, then N actual ones")
@@ -71,8 +73,7 @@ def _symptoms(
     signed_zeros: bool,
     mode: str,
 ) -> list[tuple[Symptom, list[Element]]]:
-    # An attribute is a float32, and 1e-5 is stored as 0.99999997e-5. Its shortest decimal is what was meant.
-    atol, rtol = float(str(np.float32(atol))), float(str(np.float32(rtol)))
+    compare = _comparison(atol, rtol, signed_zeros, mode)
     symptoms = []
     for index, (e, a) in enumerate(zip(expected, actual, strict=True)):
         fields: dict[str, Any]
@@ -81,7 +82,7 @@ def _symptoms(
             fields = {"kind": "dtype", "message": f"the type is {a.dtype}, expected {e.dtype}"}
         elif e.shape != a.shape:
             fields = {"kind": "shape", "message": f"the shape is {list(a.shape)}, expected {list(e.shape)}"}
-        elif found := tolerance.compare(e, a, atol=atol, rtol=rtol, signed_zeros=signed_zeros):
+        elif found := compare(e, a):
             message = f"{found.count:,} of {e.size:,} elements out of tolerance"
             fields = {
                 "kind": "special" if found.special else "value",
@@ -93,6 +94,25 @@ def _symptoms(
             continue
         symptoms.append((Symptom(wrong_side="unknown", output=str(index), **fields), first))
     return symptoms
+
+
+@functools.lru_cache
+def _comparison(
+    atol: float, rtol: float, signed_zeros: bool, mode: str
+) -> Callable[[Array, Array], tolerance.Mismatches | None]:
+    if not mode:
+        # A float32 attribute holds 1e-5 as 0.99999997e-5. Its shortest decimal is what was meant.
+        atol, rtol = float(str(np.float32(atol))), float(str(np.float32(rtol)))
+        return functools.partial(tolerance.compare, atol=atol, rtol=rtol, signed_zeros=signed_zeros)
+    rule, bound = rules.parse(mode)
+
+    def compare(expected: Array, actual: Array) -> tolerance.Mismatches | None:
+        failing = ~rule.passes(expected, actual, bound)
+        if not failing.any() and not rule.verify(expected, actual, bound):  # the errors fail only together
+            failing = np.asarray(expected != actual)
+        return tolerance.describe(expected, actual, np.flatnonzero(failing))
+
+    return compare
 
 
 def _explain(symptom: Symptom, first: list[Element]) -> str:

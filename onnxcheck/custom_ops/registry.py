@@ -16,7 +16,7 @@ from onnxcheck.errors import InputError
 from onnxcheck.numerics.dtypes import Array
 
 DOMAIN = "ai.onnxcheck"
-_BUILT_IN = ("parallel_check",)
+_BUILT_IN = ("parallel_check", "pooling", "range_coding", "reorder")
 
 MaybeType = np.dtype[Any] | None
 TypeRule = Callable[[Sequence[MaybeType], Mapping[str, Any]], Sequence[DTypeLike | None]]

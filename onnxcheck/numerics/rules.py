@@ -210,6 +210,19 @@ def from_parameters(mode: str, parameters: dict[str, Any]) -> Rule:
         raise InputError(f"bad `mode` {mode!r}: {error}".replace("`$.", "`")) from None
 
 
+def parse(text: str) -> tuple[Rule, float]:
+    """Reads `MODE[:key=value,...]`. The key `bound` gives a bound tensor with one value throughout."""
+    mode, _, listed = text.partition(":")
+    parameters = {
+        key.strip(): value.strip() for key, _, value in (p.partition("=") for p in listed.split(",") if p)
+    }
+    try:
+        bound = float(parameters.pop("bound", 0))
+    except ValueError as error:
+        raise InputError(f"bad `mode` {mode!r}: `bound`: {error}") from None
+    return from_parameters(mode, parameters), bound
+
+
 def _exp_factor(x: Array, dtype: np.dtype[Any]) -> Array:
     return (3 if dtype == np.float32 else 1) + 2 * np.abs(x)
 
