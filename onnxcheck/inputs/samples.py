@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
 
@@ -87,6 +87,7 @@ class _Planner:
     signature: dict[str, Input]
     dims: dict[str, int]
     shapes: dict[str, Shape]
+    _plans: dict[object, list[Recipe]] = field(default_factory=dict)
 
     def plan(self, given: dict[str, Value], label: str) -> list[Recipe]:
         """How to generate each input that `given` lacks."""
@@ -98,7 +99,17 @@ class _Planner:
                     f"but --shape says {show(self.shapes[name])}"
                 )
         shapes = self.shapes | {name: array.shape for name, array in arrays.items()}
-        facts = self._facts(shapes) | {self.signature[name].value: Fact.of(a) for name, a in arrays.items()}
+        # Only an input as short as a shape can steer sizes, so most samples share a plan.
+        facts = self._facts(shapes)
+        facts |= {self.signature[name].value: Fact.of(a) for name, a in arrays.items() if a.size <= 8}
+        key = frozenset(given), frozenset(facts.items())
+        if key not in self._plans:
+            self._plans[key] = self._plan(given.keys(), shapes, facts, label)
+        return self._plans[key]
+
+    def _plan(
+        self, given: Collection[str], shapes: dict[str, Shape], facts: dict[ir.Value, Fact], label: str
+    ) -> list[Recipe]:
         symbols = self._bind_symbols(shapes, facts, label)
         missing = [each for name, each in self.signature.items() if each.required and name not in given]
         if not missing:

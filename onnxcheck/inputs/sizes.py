@@ -18,6 +18,7 @@ _LENGTHS = (16, 12, 20, 24, 8, 28)
 _WINDOWED = {2: (2, 2048), 3: (2, 128, 256), 4: (2, 32, 64, 96), 5: (2, 8, 16, 32, 32)}
 _WINDOW_OPS = {"Conv", "ConvInteger", "MaxPool", "AveragePool", "LpPool", "STFT"}
 _USUAL = (2, 4, 8, 16, 28, 32, 48, 64, 96, 112, 128, 224, 256, 299, 384, 512, 640, 1024, 3000, 4096, 16000)
+_PATCH_SIDES = (14, 16, 32)  # of vision transformers, whose position table fixes the number of patches
 _MAX_ELEMENTS = 1 << 24  # a repair never grows the inputs past this
 _MAX_WORK = 30_000  # node inferences for one search, a few seconds
 
@@ -106,19 +107,29 @@ class _Search:
     def repair(self, sizes: Sizes, outcome: Outcome, broken: ir.Node) -> tuple[Sizes, Outcome] | None:
         """The first change that carries the rehearsal past the broken node."""
         facts = [self.rehearsal.fact(value, outcome) for value in broken.inputs]
+        last_resort = None
+        for trial in self._trials(sizes, facts, _numbers_at(broken, facts)):
+            if self.rehearsal.work > _MAX_WORK:
+                break
+            self.rehearsal.work += 1 + outcome.passed // 20  # remembered nodes are not free either
+            if (result := self.rehearse(trial)).passed > outcome.passed:
+                # An axis of 1 broadcasts against anything, so it runs, but exercises little.
+                if _ones([self.rehearsal.fact(value, result) for value in broken.inputs]) <= _ones(facts):
+                    return trial, result
+                last_resort = last_resort or (trial, result)
+        return last_resort
+
+    def _trials(self, sizes: Sizes, facts: list[Fact], seen: set[int]) -> Iterator[Sizes]:
+        def cost(trial: Sizes) -> tuple[int, int]:
+            return sum(trial[slot] != size for slot, size in sizes.items()), self._elements(trial)
+
         tried = {tuple(sizes.values())}
         limit = max(_MAX_ELEMENTS, self._elements(sizes))
-        for changes in self._changes(sizes, facts, _numbers_at(broken, facts)):
-            for trial in sorted((sizes | change for change in changes), key=self._elements):
-                if self.rehearsal.work > _MAX_WORK:
-                    return None
-                if (key := tuple(trial.values())) in tried or self._elements(trial) > limit:
-                    continue
-                tried.add(key)
-                self.rehearsal.work += 1 + outcome.passed // 20  # remembered nodes are not free either
-                if (result := self.rehearse(trial)).passed > outcome.passed:
-                    return trial, result
-        return None
+        for changes in self._changes(sizes, facts, seen):
+            for trial in sorted((sizes | change for change in changes), key=cost):
+                if (key := tuple(trial.values())) not in tried and self._elements(trial) <= limit:
+                    tried.add(key)
+                    yield trial
 
     def _changes(self, sizes: Sizes, facts: list[Fact], seen: set[int]) -> Iterator[list[Sizes]]:
         """In order of preference: sizes that the broken node suggests, then usual ones, and 1 last."""
@@ -138,27 +149,30 @@ class _Search:
             return scaled | {size + a - b for a, b in pairs} | {a * b for a, b in pairs}
 
         def square(slots: list[Slot]) -> list[Sizes]:
-            areas = related(math.prod(sizes[slot] for slot in slots))
-            return setting(
-                [[t for s in slots for t in group_of[s]]], lambda _: {math.isqrt(abs(a)) for a in areas}
-            )
+            sides = {math.isqrt(abs(area)) for area in related(math.prod(sizes[slot] for slot in slots))}
+            sides |= {math.isqrt(patches) * side for patches in seen for side in _PATCH_SIDES}
+            return setting([[tied for slot in slots for tied in group_of[slot]]], lambda _: sides)
 
         def copying(shape: Shape, names: Collection[str]) -> Sizes:
             ends = {slot: slot[1] - len(self.dims[slot[0]]) for slot in group_of if slot[0] in names}
             return {t: shape[end] for slot, end in ends.items() if -end <= len(shape) for t in group_of[slot]}
 
         yield setting(symbols + joint, lambda _: seen)
+        yield [change for slots in planes if len(slots) == 2 for change in square(slots)]
         yield setting(symbols, related)
         shapes = [fact.sizes for fact in facts if fact.sizes and all(fact.sizes)]
         yield [copying(shape, names) for shape in shapes for names in [self.dims, *([n] for n in self.dims)]]
         yield setting(symbols + joint, lambda _: _USUAL)
-        yield [change for slots in planes if len(slots) == 2 for change in square(slots)]
         # An exporter can give one name to dimensions that must differ.
         yield setting([[slot] for slots in symbols if len(slots) < 5 for slot in slots], lambda _: seen)
         yield [dict.fromkeys(slots, 1) for slots in symbols + joint]
 
     def _elements(self, sizes: Sizes) -> int:
         return sum(map(math.prod, self.shapes(sizes).values()))
+
+
+def _ones(facts: list[Fact]) -> int:
+    return sum((fact.shape or ()).count(1) for fact in facts)
 
 
 def _numbers_at(node: ir.Node, facts: list[Fact]) -> set[int]:

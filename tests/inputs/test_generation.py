@@ -46,6 +46,25 @@ SIZES = {
         build("float[N,1,H,W] x", f"p = {HALVE}(x) f = Flatten(p) y = Gemm(f, w)", w=(14 * 14, 10)),
         {},
     ),
+    "patches that match a position table": (
+        build(
+            "float[N,3,H,W] x",
+            "c = Conv<strides=[16,16]>(x, w) f = Flatten<axis=2>(c) y = Add(f, p)",
+            w=(2, 3, 16, 16),
+            p=(196,),
+        ),
+        {"x": (2, 3, 224, 224)},
+    ),
+    "frames that match a position table": (
+        build(
+            "float[N,F,T] x", "c = Conv<pads=[1,1], strides=[2]>(x, w) y = Add(c, p)", w=(2, 80, 3), p=(1500,)
+        ),
+        {"x": (2, 80, 3000)},
+    ),
+    "channels last": (
+        build("float[N,H,W,C] x", "t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w)", w=(2, 3, 3, 3)),
+        {"x": (2, 32, 64, 3)},
+    ),
     "a Reshape's divisor": (
         build("float[N,T] x", "s = Constant<value_ints=[0,-1,7]>() y = Reshape(x, s)"),
         {"x": (2, 7)},
