@@ -15,6 +15,7 @@ from onnxcheck.numerics.precision import Format, Precision, format_of
 class Arithmetic:
     precision: Precision = "f32"
     lenient: bool = False  # allow what published limits allow, not only good practice
+    fast_products: bool = False  # allow narrow accumulators and Winograd convolutions
     noise: np.random.Generator | None = None  # if set, each node's result is one draw of typical rounding
     fused: bool = False  # the region has several nodes, which a backend may reassociate
 
@@ -28,6 +29,10 @@ class Arithmetic:
         held = format_of(dtype, "f32" if self.precision == "tf32" and not product else self.precision)
         # The oracle rounds as much as a float64 backend does.
         return held._replace(unit=2 * held.unit) if dtype == np.float64 else held
+
+    def accumulator(self, dtype: np.dtype[Any], *, narrow: bool) -> Format:
+        """The format of partial sums. Good practice keeps those of narrow types in float32."""
+        return self.format(dtype) if narrow or dtype == np.float64 else format_of(np.dtype(np.float32))
 
     @contextmanager
     def assumed(self) -> Iterator[None]:

@@ -22,23 +22,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval, span
+from onnxcheck.numerics.precision import Format
+from onnxcheck.numerics.summation import summation_units
 from onnxcheck.oracle.arithmetic import current
-from onnxcheck.oracle.registry import InvalidInputs, NoOracle
+from onnxcheck.oracle.registry import DependsOnRounding, InvalidInputs
 
 ArrayFunction = Callable[..., Any]
-
-# A sum of K terms errs by at most u * (A * sum|terms| + B * sqrt(K) * |sum|), and typically by a uniform draw
-# within the second pair. Adding one term at a time, the least accurate order in use, has a standard deviation
-# of 0.45 u sum|terms| for terms of random sign, and 0.23 u sqrt(K) |sum| for terms of one sign. The worst
-# element measured on MiniLM and ResNet-50, on three runtimes, was 17 u sum|terms|.
-_SUM_WORST = (16.0, 1.5)
-_SUM_TYPICAL = (0.8, 0.4)
 
 
 def exact(x: Interval) -> Array:
     """The value of an input that steers the op, and so must not depend on rounding."""
     if not x.is_exact:
-        raise NoOracle("a shape, an index or a parameter depends on rounding")
+        raise DependsOnRounding("a shape, an index or a parameter depends on rounding")
     return x.value
 
 
@@ -162,13 +157,18 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
 
 def total(add_up: ArrayFunction, x: Interval, terms: int) -> Interval:
     """A sum or an average of floats. `add_up` weighs up to `terms` elements, none negatively, into each."""
-    arithmetic = current()
-    result, size = increasing(add_up, x), np.asarray(add_up(x.magnitude))
+    arithmetic, magnitude = current(), x.magnitude
+    result, size = increasing(add_up, x), np.asarray(add_up(magnitude))
+    accumulator = arithmetic.accumulator(x.dtype, narrow=arithmetic.lenient)
     if arithmetic.lenient and arithmetic.noise is None:  # TOSA's limit for REDUCE_SUM and AVG_POOL2D
-        error = 2 * terms * arithmetic.format(x.dtype).unit * size
+        units = 2 * terms * size
     else:
-        error = _summation_error(result.value, size, terms, x)
-    result = _overflowing(result.widened(error), size)
+        weight = np.minimum(add_up(np.ones(x.shape)) / max(terms, 1), 1)  # of one term
+        norm = np.sqrt(add_up(magnitude**2) * weight)
+        units = summation_units(
+            terms, result.value, size, norm, [x.value], typical=arithmetic.noise is not None
+        )
+    result = _overflowing(result.widened(units * accumulator.unit), size, accumulator)
     if (x.lo >= 0).all():
         result = Interval(result.value, np.maximum(result.lo, 0), result.hi, x.dtype)
     return rounded(result, 2)  # an average also multiplies by a rounded 1 / terms
@@ -179,68 +179,34 @@ def dot(
 ) -> Interval:
     """`multiply(a, b) + bias` for floats. `multiply` sums up to `terms` products into each result."""
     arithmetic = current()
-    arithmetic.multiplied = True
+    arithmetic.multiplied, typical = True, arithmetic.noise is not None
     value, size_a, size_b = np.asarray(multiply(a.value, b.value)), a.magnitude, b.magnitude
-    size = np.asarray(multiply(size_a, size_b))
+    size, norm = np.asarray(multiply(size_a, size_b)), np.sqrt(multiply(size_a**2, size_b**2))
 
-    inherited = np.zeros(())
+    error = np.zeros(())
     if a.lo is not a.hi:
-        inherited = inherited + multiply(a.radius, size_b)
+        error = error + multiply(a.radius, size_b)
     if b.lo is not b.hi:
-        inherited = inherited + multiply(size_a, b.radius)
+        error = error + multiply(size_a, b.radius)
 
     # Operands are rounded again in a lower precision, and in a narrow type when a factor is folded into them.
     unit = arithmetic.format(a.dtype, product=True).unit
-    if unit > _accumulator_unit(a.dtype) and (arithmetic.fused or a.dtype == np.float32):
-        independent = arithmetic.noise is not None
-        inherited = inherited + 2 * unit * (np.sqrt(multiply(size_a**2, size_b**2)) if independent else size)
+    if unit > 2.0**-24 and (arithmetic.fused or a.dtype == np.float32):
+        error = error + 2 * unit * (norm if typical else size)
 
     if bias is not None:
         broadcast_shape(value.shape, bias.shape)
-        value, size, inherited = value + bias.value, size + bias.magnitude, inherited + bias.radius
-    error = inherited + _summation_error(value, size, terms, a, b)
-    result = freed(
-        Interval.around(value, error, a.dtype), ~np.isfinite(inherited) & _any_unbounded(a, b, bias)
-    )
-    return rounded(_overflowing(result, size))
+        value, error = value + bias.value, error + bias.radius
+        size, norm = size + bias.magnitude, np.hypot(norm, bias.magnitude)
+    unbounded = any(x and x.lo is not x.hi and np.isinf(x.radius).any() for x in (a, b, bias))
+    accumulator = arithmetic.accumulator(a.dtype, narrow=arithmetic.fast_products)
+    units = summation_units(terms, value, size, norm, [a.value, b.value], typical=typical)
+    underflow = terms * accumulator.smallest_normal * (accumulator.unit if accumulator.unit > 2.0**-24 else 1)
+    result = Interval.around(value, error + units * accumulator.unit + underflow * (size > 0), a.dtype)
+    return rounded(_overflowing(freed(result, unbounded & ~np.isfinite(error)), size, accumulator))
 
 
-def _any_unbounded(*xs: Interval | None) -> bool:
-    return any(x is not None and x.lo is not x.hi and np.isinf(x.radius).any() for x in xs)
-
-
-def _accumulator_unit(dtype: np.dtype[Any]) -> float:
-    """Good practice accumulates narrow types in float32."""
-    arithmetic = current()
-    if arithmetic.lenient or dtype == np.float64:
-        return arithmetic.format(dtype).unit
-    return 2.0**-24
-
-
-def _summation_error(value: Array, size: Array, terms: int, *operands: Interval) -> Array:
-    dtype = operands[0].dtype
-    of_size, of_sum = _SUM_WORST if current().noise is None else _SUM_TYPICAL
-    units = np.minimum(of_size * size + of_sum * np.sqrt(terms) * np.abs(value), (terms + 1) * size)
-    if all(_is_repetitive(x.value) for x in operands):  # equal terms round alike, so their errors add up
-        units = np.maximum(units, terms / 2 * size)
-    underflow = (
-        terms * current().format(np.dtype(np.float32) if dtype.itemsize < 4 else dtype).smallest_normal
-    )
-    return _accumulator_unit(dtype) * units + min(underflow, 1e-30) * (size > 0)
-
-
-def _is_repetitive(array: Array) -> bool:
-    """Whether one magnitude fills a quarter of a sample of the elements that are not zero."""
-    sample = np.abs(
-        array.flat[np.random.default_rng(0).integers(array.size, size=256)] if array.size else array
-    )
-    counts = np.unique(sample[sample > 0], return_counts=True)[1]
-    return bool(4 * counts.max(initial=0) >= counts.sum())
-
-
-def _overflowing(x: Interval, size: Array) -> Interval:
+def _overflowing(x: Interval, size: Array, accumulator: Format) -> Interval:
     """Whether a partial sum overflows depends on the order of the terms."""
-    arithmetic = current()
-    accumulator = x.dtype if arithmetic.lenient or x.dtype.itemsize >= 4 else np.dtype(np.float32)
-    risky = (size > arithmetic.format(accumulator).largest) & np.isfinite(x.value)
+    risky = (size > accumulator.largest) & np.isfinite(x.value)
     return unspecified(x, risky, "a sum whose partial sums may overflow")

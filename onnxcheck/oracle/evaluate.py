@@ -27,7 +27,8 @@ Scope = MutableMapping[ir.Value, Bounded]
 def evaluate(region: Region, inputs: Mapping[str, Value], arithmetic: Arithmetic) -> list[Bounded]:
     """The region's outputs with their bounds. Raises `NoOracle` or `InvalidInputs`, and nothing else."""
     arithmetic.fused = len(region.nodes) > 1
-    given = {*region.inputs, *region.outputs}  # an output may be an input that no node reads
+    # An output may be an input that no node reads, and a slice of a constant may stand in for it.
+    given = {*region.inputs, *region.outputs, *region.constants}
     with arithmetic.assumed():
         scope: Scope = {value: _given(inputs[name_of(value)]) for value in given if value.name in inputs}
         return _run(region.nodes, region.outputs, scope, region.opsets)

@@ -23,6 +23,10 @@ class NoOracle(Exception):
     """There is no kernel for this op, or it does not cover this case."""
 
 
+class DependsOnRounding(NoOracle):
+    """Rounding decides a shape or a branch, so results that differ entirely may both be right."""
+
+
 class InvalidInputs(Exception):
     """The ONNX spec itself rejects these inputs, so no result is right."""
 

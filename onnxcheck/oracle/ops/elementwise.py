@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval, span
@@ -33,23 +34,32 @@ def number(value: float, like: Interval) -> Interval:
     return Interval.of(value, like.dtype)
 
 
-def approximate(x: Interval, units: float | Array) -> Interval:
-    """The result of an instruction that narrow types borrow from float32, and then round once."""
-    unit = current().format(x.dtype).unit
-    return rounded(x, units if unit <= 2.0**-24 or current().lenient else 1 + units * 2.0**-24 / unit)
+def approximate(x: Interval, units: float | Array, absolute: float | Array | None = None) -> Interval:
+    """Adds an error in roundings of float32. Narrow types borrow its routines, and round once more."""
+    share = min(1.0, 2.0**-24 / current().format(x.dtype).unit)
+    if share == 1 or current().lenient:
+        return rounded(x, units, scale=absolute)
+    return rounded(x, 1 + units * share, scale=None if absolute is None else absolute * share)
 
 
-def integer_op(function: Callable[..., Any], *xs: Interval) -> Interval:
-    """Exact arithmetic on integers, monotone in each input. The spec does not say that overflow wraps."""
-    result = monotone(function, *xs)
-    wide = monotone(function, *(Interval.between(x.value, x.lo, x.hi, np.float64) for x in xs))
+def integer_op(
+    function: Callable[..., Any], *xs: Interval, through: Callable[..., Interval] = monotone
+) -> Interval:
+    """Exact arithmetic on integers. The spec does not say that overflow wraps."""
+    result = through(function, *xs)
+    wide = through(function, *(retyped(x, np.float64) for x in xs))
     lowest, highest = span(xs[0].dtype)
     # Near the ends of a 64-bit type float64 cannot tell, but a result that wrapped is far from the true one.
     wrapped = (np.abs(wide.lo - result.lo) > highest / 2) | (np.abs(wide.hi - result.hi) > highest / 2)
     return unspecified(result, wrapped | (wide.lo < lowest) | (wide.hi > highest), "integer overflow")
 
 
-def _is_short(x: Interval) -> bool:
+def retyped(x: Interval, dtype: DTypeLike) -> Interval:
+    """The same numbers under another type, with no rounding."""
+    return Interval.of(x.value, dtype) if x.lo is x.hi else Interval.between(x.value, x.lo, x.hi, dtype)
+
+
+def is_short(x: Interval) -> bool:
     """Whether these are exact numbers of a few bits, such as masks and sizes, which nothing rounds."""
 
     def short(array: Array) -> bool:
@@ -63,12 +73,12 @@ def _additive(function: Callable[..., Any], a: Interval, b: Interval) -> Interva
     if not a.is_float:
         return integer_op(function, a, b)
     result = monotone(function, a, b)
-    if all(map(_is_short, (a, b, result))):
+    if all(map(is_short, (a, b, result))):
         return result
     if not current().fused:
         return rounded(result)
     # Reassociated, or with a factor distributed over it, a sum errs in proportion to its terms.
-    return rounded(result, scale=np.minimum(a.magnitude, b.magnitude) * 2)
+    return rounded(result, scale=np.minimum(a.magnitude, b.magnitude) * 4)
 
 
 @kernel("Add", since=7)
@@ -86,7 +96,7 @@ def mul(a: Interval, b: Interval) -> Interval:
     if not a.is_float:
         return integer_op(np.multiply, a, b)
     result = monotone(np.square, absolute(a)) if a is b else monotone(np.multiply, a, b)
-    return result if all(map(_is_short, (a, b, result))) else rounded(result, 2 if current().fused else 1)
+    return result if all(map(is_short, (a, b, result))) else rounded(result, 2 if current().fused else 1)
 
 
 @kernel("Div", since=7)
@@ -208,7 +218,7 @@ def power(x: Interval, y: Interval) -> Interval:
     broadcast_shape(x.shape, y.shape)
     if not x.is_float:
         return _integer_power(x, y)
-    y = Interval.of(y.value, x.dtype) if y.is_exact else Interval.between(y.value, y.lo, y.hi, x.dtype)
+    y = retyped(y, x.dtype)
     result = monotone(np.power, x, y)
     if x.lo is not x.hi:
         crosses = (x.lo < 0) & (x.hi > 0)

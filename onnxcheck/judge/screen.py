@@ -1,0 +1,202 @@
+"""The screen: two results that are identical, or as close as healthy runtimes are, need no oracle."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.graph.region import Region, subgraphs
+from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.numerics.precision import unit_roundoff
+from onnxcheck.oracle.evaluate import Value
+
+_CHUNK = 2**16  # elements at a time, so that temporaries stay in the cache
+
+
+class Limits(NamedTuple):
+    """On the difference of two elements over `|element| + typical magnitude`, in units of rounding."""
+
+    worst: float
+    rms: float
+    bias: float  # the mean, signed away from zero: what a wrong factor shows and noise does not
+
+
+# A difference beyond these goes to the oracle, so they trade time and never decide a finding. A fault of 1e-5
+# is 168 units of float32. docs/verdict.md has the healthy differences that they are set just above.
+_PRODUCTS = Limits(100, 8, 0.5)
+_OTHER = Limits(16, 2, 0.5)
+_NARROW = Limits(4, 0.6, 0.15)
+_OUTLIER = 25  # times the rms: the worst element of healthy noise stays below this
+
+_MULTIPLYING = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
+_NEVER_ROUNDING = {
+    "Abs", "Cast", "CastLike", "Ceil", "CenterCropPad", "Clip", "Compress", "Concat", "ConcatFromSequence",
+    "Constant", "ConstantOfShape", "DepthToSpace", "Dropout", "Expand", "EyeLike", "Flatten", "Floor",
+    "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "Identity", "Max", "MaxPool", "MaxUnpool", "Min",
+    "Neg", "OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Round",
+    "SequenceAt", "SequenceConstruct", "SequenceErase", "SequenceInsert", "Shape", "Sign", "Size", "Slice",
+    "SpaceToDepth", "Split", "SplitToSequence", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unique",
+    "Unsqueeze", "Where",
+}  # fmt: skip
+
+
+def screen(region: Region, output: ir.Value, expected: Value, actual: Value, unit: float) -> bool:
+    """Whether an output passes without the oracle. `unit` is the coarser side's unit of rounding for float32.
+
+    The sign of zero is left to `zero_flips`.
+    """
+    op_types = set(_sources(region, output))
+    multiplies = any(word in op_type for op_type in op_types for word in _MULTIPLYING)
+    for e, a in pairs(expected, actual):
+        if e is None or a is None or (e.shape, e.dtype) != (a.shape, a.dtype):
+            return False
+        if not is_float(e.dtype) or e.dtype.itemsize == 1 or op_types <= _NEVER_ROUNDING:
+            if not (_same_bytes(e, a) or np.array_equal(e, a, equal_nan=is_float(e.dtype))):
+                return False
+            continue
+        own = unit if e.dtype == np.float32 else unit_roundoff(e.dtype)
+        limits = _NARROW if own > 2.0**-24 else _PRODUCTS if multiplies else _OTHER
+        if not _is_close(e, a, own, limits):
+            return False
+    return True
+
+
+def rounds(region: Region, output: ir.Value) -> bool:
+    """Whether arithmetic has a part in this output."""
+    return not _NEVER_ROUNDING.issuperset(_sources(region, output))
+
+
+def _sources(region: Region, output: ir.Value) -> Iterator[str]:
+    """The op types that an output comes from. Those that only give a shape or a condition are left out."""
+    wanted = {output}
+    for node in reversed(region.nodes):
+        if wanted.intersection(node.outputs):
+            yield node.op_type
+            yield from (inner.op_type for graph in subgraphs(node) for inner in graph)
+            copies = node.op_type in _NEVER_ROUNDING and not node.op_type.startswith("Cast")
+            wanted.update(
+                value
+                for value in node.inputs
+                if value and not (copies and value.dtype and not value.dtype.is_floating_point())
+            )
+
+
+def identical(expected: Value, actual: Value) -> bool:
+    return all(
+        e is not None and a is not None and (e.shape, e.dtype) == (a.shape, a.dtype) and _same_bytes(e, a)
+        for e, a in pairs(expected, actual)
+    )
+
+
+def zero_flips(expected: Array, actual: Array) -> Array:
+    """The flat indices where both are zero, with opposite signs."""
+    if not is_float(expected.dtype):
+        return np.zeros(0, int)
+    places = np.flatnonzero(np.signbit(expected) != np.signbit(actual))
+    return places[(expected.flat[places] == 0) & (actual.flat[places] == 0)]
+
+
+def distance(expected: Value, actual: Value) -> float:
+    """The relative L2 difference of floats, or the share of other elements that differ.
+
+    It is infinite where shapes, types or the places of NaN and infinities differ. For a sequence or a map it
+    is that of the worst tensor.
+    """
+    return max((_distance(e, a) for e, a in pairs(expected, actual)), default=0.0)
+
+
+def pairs(expected: object, actual: object) -> Iterator[tuple[Array | None, Array | None]]:
+    """The tensors of two values, side by side. A pair of None stands for structures that differ."""
+    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+        for items in zip(expected, actual, strict=True):
+            yield from pairs(*items)
+    elif isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
+        # Runtimes give a map's float32 values as Python floats.
+        sides = (np.array([side[key] for key in expected]) for side in (expected, actual))
+        yield from pairs(*(side.astype(np.float32) if side.dtype == np.float64 else side for side in sides))
+    elif isinstance(expected, np.ndarray | np.generic) and isinstance(actual, np.ndarray | np.generic):
+        yield np.asarray(expected), np.asarray(actual)
+    elif expected is not None or actual is not None:
+        yield None, None
+
+
+def _chunks(e: Array, a: Array) -> Iterator[tuple[Array, Array]]:
+    e, a = e.reshape(-1), a.reshape(-1)
+    for start in range(0, e.size, _CHUNK):
+        yield e[start : start + _CHUNK], a[start : start + _CHUNK]
+
+
+def _same_bytes(e: Array, a: Array) -> bool:
+    if e.dtype.hasobject:
+        return np.array_equal(e, a)
+    return all(one.tobytes() == other.tobytes() for one, other in _chunks(e, a))
+
+
+def _finite(e: Array, a: Array) -> tuple[Array, Array] | None:
+    """Both without their NaN and infinities; None unless those are the same."""
+    finite = np.isfinite(e) & np.isfinite(a)
+    return (e[finite], a[finite]) if np.array_equal(e[~finite], a[~finite], equal_nan=True) else None
+
+
+def _typical_magnitude(array: Array) -> float:
+    """About the rms for a bell curve, but blind to huge elements such as an attention mask's."""
+    sample = np.abs(array.flat[np.random.default_rng(0).integers(array.size, size=1024)].astype(np.float64))
+    sample = np.sort(sample[(sample > 0) & (sample < np.inf)])
+    return float(min(8 * sample[sample.size // 10], 1.5 * sample[sample.size // 2])) if sample.size else 0.0
+
+
+@np.errstate(all="ignore")
+def measure(e: Array, a: Array, unit: float) -> Limits:
+    """How two float tensors differ, in the terms of `Limits`."""
+    working = np.promote_types(e.dtype, np.float32) if e.dtype.kind == "f" else np.dtype(np.float32)
+    floor = max(_typical_magnitude(e) if e.size else 0, float(np.finfo(working).smallest_normal))
+    worst = squares = bias = 0.0
+    for one, other in _chunks(e, a):
+        one, other = one.astype(working, copy=False), other.astype(working, copy=False)
+        if not np.isfinite(np.vdot(one, other)):
+            if (kept := _finite(one, other)) is None:
+                return Limits(math.inf, math.inf, math.inf)
+            one, other = kept
+        scale = np.abs(one) + floor
+        relative = (other - one) / scale
+        worst = max(worst, float(np.abs(relative).max(initial=0)))
+        squares += float(np.vdot(relative, relative))
+        bias += float(np.vdot(relative, one / scale))
+    count = max(e.size, 1)
+    return Limits(worst / unit, math.sqrt(squares / count) / unit, abs(bias) / count / unit)
+
+
+def _is_close(e: Array, a: Array, unit: float, limits: Limits) -> bool:
+    worst, rms, bias = measure(e, a, unit)
+    chance = 2 * rms / math.sqrt(max(e.size, 1))  # the bias that noise has in a small tensor
+    return (
+        worst <= min(limits.worst, 2 + _OUTLIER * rms) and rms <= limits.rms and bias <= limits.bias + chance
+    )
+
+
+@np.errstate(all="ignore")
+def _distance(e: Array | None, a: Array | None) -> float:
+    if e is None or a is None or (e.shape, e.dtype) != (a.shape, a.dtype):
+        return math.inf
+    if not is_float(e.dtype) and e.dtype.kind != "c":
+        return np.count_nonzero(e != a) / max(e.size, 1)
+    wide = np.promote_types(e.dtype, np.float64) if e.dtype.kind == "c" else np.float64
+    error = norm = 0.0
+    for one, other in _chunks(e, a):
+        one, other = one.astype(wide), other.astype(wide)
+        if not np.isfinite(np.vdot(one, other)):
+            if (kept := _finite(one, other)) is None:
+                return math.inf
+            one, other = kept
+        error, norm = math.hypot(error, l2(other - one)), math.hypot(norm, l2(one))
+    return error / norm if norm else float(error > 0)
+
+
+def l2(array: Array) -> float:
+    """The L2 norm, even where the squares leave the range of float64."""
+    norm = math.sqrt(abs(np.vdot(array, array)))
+    if 1e-140 < norm < math.inf or not 0 < (top := float(np.abs(array).max(initial=0))) < math.inf:
+        return norm
+    return top * l2(array / top)

@@ -1,0 +1,195 @@
+"""Activations and the Softmax family."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxcheck.numerics.interval import Interval
+from onnxcheck.oracle.arithmetic import current
+from onnxcheck.oracle.bounds import (
+    axis_of,
+    hull,
+    monotone,
+    moved,
+    require,
+    rounded,
+    stepped,
+    total,
+    unspecified,
+)
+from onnxcheck.oracle.ops.elementwise import add, div, maximum, minimum, mul, number, sub
+from onnxcheck.oracle.ops.logic import where
+from onnxcheck.oracle.ops.reductions import argmax, reduced_axes
+from onnxcheck.oracle.ops.transcendental import erf, exp, fitted, log, sigmoid, tanh
+from onnxcheck.oracle.registry import kernel
+
+
+def parameter(value: float, like: Interval) -> Interval:
+    """A float attribute or a constant of a formula, which a backend may round to the tensor's type."""
+    held = number(value, like)
+    return held if value == np.array(value).astype(like.dtype) else rounded(held)
+
+
+def _above(x: Interval, threshold: float) -> Interval:
+    return stepped(np.greater, x, parameter(threshold, x), dtype=bool)
+
+
+def _hinged(x: Interval, positive: Interval, negative: Interval) -> Interval:
+    """Joins two branches that meet at zero. There is no jump for a bound to straddle."""
+    chosen = moved(lambda above, below: np.where(x.value < 0, below, above), positive, negative)
+    crosses = (x.lo < 0) & (x.hi >= 0)
+    return _not_nan(x, hull(hull(chosen, positive, crosses), negative, crosses))
+
+
+def _not_nan(x: Interval, result: Interval) -> Interval:
+    """Activations that are written with a comparison or a maximum may drop NaN."""
+    return unspecified(result, x.is_float and np.isnan(x.value), "NaN in a maximum or a minimum")
+
+
+@kernel("Relu")
+def relu(x: Interval) -> Interval:
+    return maximum(x, number(0, x))
+
+
+@kernel("PRelu", since=7)
+def prelu(x: Interval, slope: Interval) -> Interval:
+    return _hinged(x, x, mul(x, slope))
+
+
+@kernel("LeakyRelu")
+def leaky_relu(x: Interval, *, alpha: float = float(np.float32(0.01))) -> Interval:
+    return prelu(x, parameter(alpha, x))
+
+
+@kernel("ThresholdedRelu")
+def thresholded_relu(x: Interval, *, alpha: float = 1.0) -> Interval:
+    return _not_nan(x, where(_above(x, alpha), x, number(0, x)))
+
+
+@kernel("Elu")
+def elu(x: Interval, *, alpha: float = 1.0) -> Interval:
+    return _hinged(x, x, mul(parameter(alpha, x), sub(exp(x), number(1, x))))
+
+
+@kernel("Selu", since=6)
+def selu(
+    x: Interval, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Interval:
+    return mul(parameter(gamma, x), elu(x, alpha=alpha))
+
+
+@kernel("HardSigmoid")
+def hard_sigmoid(x: Interval, *, alpha: float = float(np.float32(0.2)), beta: float = 0.5) -> Interval:
+    current().fused = True
+    line = add(mul(parameter(alpha, x), x), parameter(beta, x))
+    return maximum(minimum(line, number(1, x)), number(0, x))
+
+
+def gated(x: Interval, gate: Interval) -> Interval:
+    """x times a gate that closes. At minus infinity the formula gives NaN, and its limit is zero."""
+    return unspecified(mul(x, gate), np.isneginf(x.value), "an activation of minus infinity")
+
+
+@kernel("HardSwish")
+def hard_swish(x: Interval) -> Interval:
+    return gated(x, hard_sigmoid(x, alpha=1 / 6))
+
+
+@kernel("Swish")
+def swish(x: Interval, *, alpha: float = 1.0) -> Interval:
+    return gated(x, sigmoid(mul(parameter(alpha, x), x)))
+
+
+@kernel("Gelu")
+def gelu(x: Interval, *, approximate: str = "none") -> Interval:
+    require(approximate in ("none", "tanh"), f"{approximate} is not an approximation of Gelu")
+    if approximate == "tanh":
+        cubic = monotone(lambda v: math.sqrt(2 / math.pi) * (v + 0.044715 * v**3), x)
+        odd = tanh(rounded(cubic, 6))
+    else:
+        odd = erf(mul(x, parameter(math.sqrt(0.5), x)))
+    return gated(x, mul(add(odd, number(1, x)), number(0.5, x)))
+
+
+@kernel("Softplus")
+def softplus(x: Interval) -> Interval:
+    return fitted(monotone(lambda v: np.logaddexp(v, 0), x), 0)
+
+
+@kernel("Softsign")
+def softsign(x: Interval) -> Interval:
+    return rounded(monotone(lambda v: v / (1 + np.abs(v)), x), 7)  # an addition and a division
+
+
+@kernel("Mish")
+def mish(x: Interval) -> Interval:
+    return gated(x, tanh(softplus(x)))
+
+
+def shifted_exponentials(x: Interval, axes: tuple[int, ...]) -> tuple[Interval, Interval, Interval, Interval]:
+    """The maximum m, x - m, exp(x - m) and its sum. Any m gives the same Softmax, so it carries no bound."""
+    top = Interval.of(x.value.max(axes, keepdims=True, initial=-np.inf), x.dtype)
+    shifted = rounded(monotone(np.subtract, x, top))
+    powers = exp(shifted)
+    terms = math.prod(x.shape[axis] for axis in axes)
+    return top, shifted, powers, total(lambda v: v.sum(axes, keepdims=True), powers, terms)
+
+
+def _rows_with(top: Interval, result: Interval) -> Interval:
+    return unspecified(result, ~np.isfinite(top.value), "Softmax of a row whose maximum is NaN or infinite")
+
+
+@kernel("Softmax", since=13)
+def softmax(x: Interval, *, axis: int = -1) -> Interval:
+    top, _, powers, norm = shifted_exponentials(x, (axis_of(axis, x.ndim),))
+    return _rows_with(top, div(powers, norm))
+
+
+@kernel("LogSoftmax", since=13)
+def log_softmax(x: Interval, *, axis: int = -1) -> Interval:
+    top, shifted, _, norm = shifted_exponentials(x, (axis_of(axis, x.ndim),))
+    result = rounded(sub(shifted, log(norm)), scale=2 * top.magnitude)  # as x - (m + log(sum))
+    return _rows_with(top, result)
+
+
+@kernel("ReduceLogSumExp")
+def reduce_log_sum_exp(
+    x: Interval,
+    given: Interval | None = None,
+    *,
+    axes: list[int] | None = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Interval:
+    chosen = reduced_axes(x, given, axes, noop_with_empty_axes)
+    top, _, _, norm = shifted_exponentials(x, chosen)
+    result = moved(lambda m, y: np.where(np.isinf(m), m, y), top, add(top, log(norm)))
+    result = unspecified(result, np.isnan(top.value), "NaN in a maximum or a minimum")
+    return result if keepdims else moved(lambda v: v.squeeze(chosen), result)
+
+
+@kernel("Hardmax", since=13)
+def hardmax(x: Interval, *, axis: int = -1) -> Interval:
+    axis = axis_of(axis, x.ndim)
+    if not x.size:
+        return x
+    winner = argmax(x, axis=axis)
+    place = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
+    possible = (winner.lo <= place) & (place <= winner.hi)
+    return Interval.between(place == winner.value, possible & (winner.lo == winner.hi), possible, x.dtype)
+
+
+def _register_flattening(op_type: str, function: Callable[..., Interval]) -> None:
+    """Before opset 13, these ops treat all the axes from `axis` on as one."""
+
+    @kernel(op_type)
+    def flattening(x: Interval, *, axis: int = 1) -> Interval:
+        axis = axis_of(axis, x.ndim)
+        rows = moved(lambda v: v.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), x)
+        return moved(lambda v: v.reshape(x.shape), function(rows))
+
+
+_register_flattening("Softmax", softmax)
+_register_flattening("LogSoftmax", log_softmax)
+_register_flattening("Hardmax", hardmax)
