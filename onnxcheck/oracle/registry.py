@@ -41,11 +41,20 @@ class Kernel:
 _KERNELS: dict[tuple[str, str], list[Kernel]] = {}
 
 
-def kernel(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
-    """Registers a function for these ops, from opset `since` until that of a later registration."""
+def kernel(
+    *op_types: str, domain: str = "", since: int = 1, like: Callable[..., Any] | None = None
+) -> Callable[[Function], Function]:
+    """Registers a function for these ops, from opset `since` until that of a later registration.
+
+    It also takes the attributes of the kernel `like`, as `**keywords`.
+    """
 
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = [
+            each
+            for named in (function, like or function)
+            for each in inspect.signature(named).parameters.values()
+        ]
         keywords = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
         for op_type in op_types:
             _KERNELS.setdefault((domain, op_type), []).append(Kernel(function, since, keywords))
