@@ -37,7 +37,9 @@ def function_body(node: ir.Node, inputs: Sequence[Any], opsets: Mapping[str, int
         name: each.default_value for name, each in schema.attributes.items() if each.default_value.type
     }
     _bind(function.node, defaults | {each.name: each for each in call.attribute})
-    del function.output[len(node.outputs) :]  # the body does not compute optional outputs that are omitted
+    # The body does not compute optional outputs that are omitted.
+    omitted = set(function.output) - {name for inner in function.node for name in inner.output}
+    function.node.extend(onnx.helper.make_node("Optional", [], [name]) for name in omitted)
     return ir.serde.deserialize_function(function).graph
 
 
