@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcheck.numerics.dtypes import from_onnx
+from onnxcheck.numerics.dtypes import from_onnx, packed_size
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import axis_of, broadcast_shape, exact, ints, moved, require, rounded
@@ -67,6 +67,17 @@ def constant(
         if given is not None:
             return Interval.of(np.array(given, dtype), verbatim=True)
     return value
+
+
+@kernel("BitCast")
+def bit_cast(x: Interval, *, to: int) -> Interval:
+    array, dtype = exact(x).astype(x.dtype), from_onnx(to)
+    require(packed_size(dtype, 8) == packed_size(x.dtype, 8), "the types differ in width")
+    if (x.is_float and np.isnan(x.value).any()) or (
+        dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1
+    ):
+        raise NoOracle("the oracle keeps neither the bits of a NaN nor those of a boolean")
+    return Interval.of(array.view(dtype), verbatim=True)
 
 
 @kernel("Shape")
