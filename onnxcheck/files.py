@@ -25,16 +25,32 @@ def staged(target: StrPath) -> Iterator[Path]:
         raise InputError(f"cannot write {target}: {error.strerror or error}") from error
 
 
-def require_writable(targets: Iterable[StrPath | None], *, inputs: Iterable[StrPath]) -> None:
-    """Refuses, before any work is done, an output that would replace an input or could not be written."""
-    taken = {Path(path).resolve(): "an input" for path in inputs}
-    for target in (Path(path) for path in targets if path is not None):
-        resolved = target.resolve()
-        folder = next(parent for parent in resolved.parents if parent.exists())
-        if resolved in taken:
-            raise InputError(f"cannot write {target}: it is also {taken[resolved]} of this command")
-        if resolved.exists() and not resolved.is_file():
-            raise InputError(f"cannot write {target}: it exists and is not a regular file")
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise InputError(f"cannot write {target}: {folder} is not a writable folder")
-        taken[resolved] = "another output"
+_claimed: dict[Path, StrPath] = {}
+
+
+@contextmanager
+def claiming(targets: Iterable[StrPath | None]) -> Iterator[None]:
+    """Declares a command's outputs, and refuses before any work is done one that could not be written."""
+    before = dict(_claimed)
+    try:
+        for target in filter(None, targets):
+            resolved = Path(target).resolve()
+            folder = next((parent for parent in resolved.parents if parent.exists()), resolved)
+            if resolved in _claimed:
+                raise InputError(f"cannot write {target}: it is also another output of this command")
+            if resolved.exists() and not resolved.is_file():
+                raise InputError(f"cannot write {target}: it exists and is not a regular file")
+            if not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise InputError(f"cannot write {target}: {folder} is not a writable folder")
+            _claimed[resolved] = target
+        yield
+    finally:
+        _claimed.clear()
+        _claimed.update(before)
+
+
+def protect(inputs: Iterable[StrPath]) -> None:
+    """Refuses to go on if a claimed output would replace one of these files."""
+    for path in inputs:
+        if target := _claimed.get(Path(path).resolve()):
+            raise InputError(f"cannot write {target}: it is also an input of this command")

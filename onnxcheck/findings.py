@@ -9,7 +9,16 @@ REPORT_VERSION = 1
 Kind = Literal["value", "special", "shape", "dtype", "error", "crash", "timeout"]
 Side = Literal["candidate", "reference", "both", "unknown"]
 Status = Literal[
-    "pass", "fail", "fallback", "unsupported", "random", "unreached", "unjudged", "python", "constant"
+    "pass",
+    "fail",
+    "fallback",
+    "unsupported",
+    "random",
+    "unreached",
+    "unjudged",
+    "python",
+    "constant",
+    "skipped",
 ]
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -41,7 +50,7 @@ class Finding(Symptom, frozen=True, kw_only=True):
     places: list[list[str]] = []  # the same, place by place; the symptom is that of the first
     op_types: list[str] = []  # of the first place
     sample: int = 0
-    optimizers: list[str] = []  # disabling any one of these cures the fault
+    optimizers: list[str] = []  # passes whose disabling cures the fault; `workaround` has a sufficient set
     cause: str = ""
     workaround: dict[str, str] = {}  # "python" and "backend"; present only when it was run and worked
     excerpt: str = ""  # the first place as ONNX text
@@ -64,9 +73,26 @@ class NodeResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reason: str = ""
 
 
+class OutputError(Struct, frozen=True, kw_only=True):
+    """How far the untouched model's output on the candidate is from the reference's, at worst."""
+
+    output: str
+    relative_error: float | None  # None where shapes, types or non-finite values differ
+
+
 class Report(Struct, kw_only=True):
     format_version: int = REPORT_VERSION
+    job: str = "check"
     verdict: Verdict
     findings: list[Finding]
     notes: list[Note]
-    nodes: list[NodeResult]
+    nodes: list[NodeResult] = []
+    not_checked: list[str] = []  # beyond what the statuses of the nodes say
+    end_to_end: list[OutputError] = []
+    model: str = ""
+    reference: str = ""
+    candidate: str = ""
+    samples: int = 1
+    generated: list[str] = []  # one line for each generated input
+    versions: dict[str, dict[str, str]] = {}  # of "onnxcheck", "reference" and "candidate"
+    seconds: float = 0.0

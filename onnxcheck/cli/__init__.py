@@ -1,1 +1,29 @@
-"""The command line."""
+"""The command line: parses arguments, calls one job, and chooses the exit code."""
+
+import signal
+import sys
+import traceback
+
+from onnxcheck.errors import InputError
+
+BAD_INPUT, BUG, INTERRUPTED = 2, 4, 130
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from onnxcheck.cli.commands import app
+
+        app()
+    except InputError as error:
+        from onnxcheck.report.words import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(INTERRUPTED)
+    except Exception:
+        traceback.print_exc()
+        print("This is a bug in onnxcheck, and says nothing about the model.", file=sys.stderr)
+        sys.exit(BUG)

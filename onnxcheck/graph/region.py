@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -65,3 +66,16 @@ def operands(node: ir.Node) -> list[ir.Value]:
         read = [value for inner in graph for value in operands(inner)]
         values += [value for value in read if value.graph is not graph]
     return values
+
+
+def foldable(nodes: Iterable[ir.Node]) -> set[ir.Node]:
+    """Those of these sorted nodes that depend on constants alone."""
+    found: set[ir.Node] = set()
+    for node in nodes:
+        if all(is_constant(value) or value.producer() in found for value in operands(node)):
+            found.add(node)
+    return found
+
+
+def attribute_values(node: ir.Node) -> dict[str, Any]:
+    return {name: attr.value for name, attr in node.attributes.items()}

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.errors import InputError
+from onnxcheck.files import protect
 from onnxcheck.inputs.generate import describe, generate
 from onnxcheck.inputs.needs import Need, find_need
 from onnxcheck.inputs.rehearsal import Fact, Rehearsal
@@ -55,6 +56,7 @@ def gather_samples(
     """At least one sample. All are validated here, so that a bad one cannot end a long run."""
     if not _is_size(seed):
         raise InputError(f"--seed {seed}: must be a whole number, 0 or more")
+    protect(source_files(inputs))
     signature = read_signature(model.graph)
     planner = _Planner(
         model, signature, _checked_dims(dims or {}, signature), _checked_shapes(shapes or {}, signature)

@@ -1,0 +1,3 @@
+from onnxcheck.cli import main
+
+main()

@@ -1,0 +1,51 @@
+"""The reference and the candidate, given the same region and the same inputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.program import Scratch
+from onnxcheck.backends.worker import Job, Outcome, Worker
+from onnxcheck.graph.region import Region, name_of
+from onnxcheck.graph.save import fits
+
+
+@dataclass(frozen=True)
+class Observation:
+    region: Region
+    inputs: Mapping[str, Value]
+    expected: Outcome
+    actual: Outcome
+
+
+@dataclass(frozen=True)
+class Pair:
+    reference: Worker
+    candidate: Worker
+
+    def observe(self, region: Region, inputs: Mapping[str, Value], *, keep: bool = False) -> Observation:
+        return Observation(
+            region, inputs, *run_region([self.reference, self.candidate], region, inputs, keep=keep)
+        )
+
+    def reset(self) -> None:
+        self.reference.restart()
+        self.candidate.restart()
+
+    def interrupt(self) -> None:
+        self.reference.interrupt()
+        self.candidate.interrupt()
+
+
+def run_region(
+    workers: list[Worker], region: Region, inputs: Mapping[str, Value], *, keep: bool = False
+) -> list[Outcome]:
+    """Runs on all the workers at the same time. With `keep`, they may hold on to the session."""
+    feeds = {name_of(value): inputs[name_of(value)] for value in region.inputs}
+    key = (region, *(fits(value, feeds[name_of(value)]) for value in region.inputs)) if keep else None
+    with Scratch() as scratch:
+        job = Job(cache(lambda: scratch.of_region(region, feeds)), feeds, key)
+        for worker in workers:
+            worker.submit(job)
+        return [worker.collect(job) for worker in workers]

@@ -1,0 +1,77 @@
+"""Messages between the parent and a worker: a JSON header, then the raw bytes of its arrays.
+
+Nothing is pickled. A socket moves several GB/s and, unlike shared memory, has no size limit to hit and
+leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxcheck.numerics import dtypes
+
+
+def send(channel: socket.socket, message: Any) -> None:
+    buffers: list[Any] = []
+    header = json.dumps(_encode(message, buffers)).encode()
+    channel.sendall(len(header).to_bytes(8, "little") + header)
+    for buffer in buffers:
+        channel.sendall(buffer)
+
+
+def receive(channel: socket.socket) -> Any:
+    """Raises EOFError when the other end is gone."""
+    size = int.from_bytes(_read(channel, 8).tobytes(), "little")
+    return _decode(json.loads(_read(channel, size).tobytes()), channel)
+
+
+def _encode(item: Any, buffers: list[Any]) -> Any:
+    if isinstance(item, np.ndarray | np.generic):
+        array = np.asarray(item)
+        if array.dtype.kind in "OSUT":
+            texts = [x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in array.flat]
+            return {"strings": texts, "shape": array.shape}
+        buffers.append(dtypes.pack(array))
+        return {"tensor": dtypes.to_onnx(array.dtype), "shape": array.shape}
+    if isinstance(item, bytes):
+        buffers.append(item)
+        return {"bytes": len(item)}
+    if isinstance(item, Path):
+        return {"path": str(item)}
+    if isinstance(item, dict):
+        return {"dict": [[key, _encode(value, buffers)] for key, value in item.items()]}
+    return [_encode(part, buffers) for part in item] if isinstance(item, list | tuple) else item
+
+
+def _decode(item: Any, channel: socket.socket) -> Any:
+    match item:
+        case list():
+            return [_decode(part, channel) for part in item]
+        case {"dict": pairs}:
+            return {key: _decode(value, channel) for key, value in pairs}
+        case {"tensor": code, "shape": shape}:
+            dtype = dtypes.from_onnx(code)
+            raw = _read(channel, dtypes.packed_size(dtype, int(np.prod(shape))))
+            return dtypes.unpack(raw, dtype, tuple(shape))
+        case {"strings": texts, "shape": shape}:
+            return np.array(texts, object).reshape(shape)
+        case {"bytes": size}:
+            return _read(channel, size).tobytes()
+        case {"path": path}:
+            return Path(path)
+    return item
+
+
+def _read(channel: socket.socket, size: int) -> dtypes.Array:
+    buffer = np.empty(size, np.uint8)
+    rest = buffer.data
+    while rest:
+        if not (count := channel.recv_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return buffer

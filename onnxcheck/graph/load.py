@@ -1,0 +1,152 @@
+"""Loads a model into the form that every stage relies on, and refuses one that is malformed."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from onnxcheck.errors import InputError
+from onnxcheck.files import protect
+from onnxcheck.graph.read import read_model
+from onnxcheck.graph.region import name_of, operands
+from onnxcheck.graph.weights import bind_external_data
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+_CALLS = "onnxcheck.calls"  # metadata that InlinePass copies from a call to the nodes that replace it
+
+
+@dataclass
+class Loaded:
+    """`model` is a private copy: sorted, inlined, with unique names, and `const_value` on Constant outputs."""
+
+    model: ir.Model
+    label: str
+    original: Path | onnx.ModelProto | None = None  # the model as given, if a runtime can open it
+    renamed: bool = False  # whether `model` has tensor names that `original` lacks
+    calls: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # op type and inlined nodes
+
+
+def load(source: ModelSource) -> Loaded:
+    path = None if isinstance(source, onnx.ModelProto | ir.Model) else Path(source)
+    label = str(path or "the model")
+    try:
+        if isinstance(source, ir.Model):
+            loaded = Loaded(source.clone(), label)
+        else:
+            proto, binary = (
+                (source, False) if isinstance(source, onnx.ModelProto) else read_model(Path(source))
+            )
+            if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
+                raise InputError("it is truncated or not an ONNX model: it lacks a version, graph or opset")
+            loaded = Loaded(ir.from_proto(proto), label, path.absolute() if path and binary else proto)
+        data = bind_external_data(loaded.model, path)
+        if data and not isinstance(loaded.original, Path):
+            loaded.original = None
+        _prepare(loaded)
+    except (ValueError, TypeError, RuntimeError, KeyError, OverflowError) as error:
+        # onnx-ir wraps the cause in one error for each level that it was reading.
+        cause: BaseException = error
+        while cause.__cause__ and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        raise InputError(f"cannot load {label}: {' '.join(str(cause).split())[:400]}") from error
+    protect(data | ({path} if path else set()))
+    return loaded
+
+
+def _prepare(loaded: Loaded) -> None:
+    model = loaded.model
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    _name_uniquely(model.graph.all_nodes())
+    if model.functions:
+        loaded.calls, loaded.renamed = _inline(model), True
+    _validate(model)
+    if not _is_sorted(model):
+        model.graph.sort()
+    graphs = list(model.graphs())
+    values = [x for graph in graphs for x in (*graph.inputs, *graph.initializers.values())]
+    values += [x for graph in graphs for node in graph for x in node.outputs if x.name or x.uses()]
+    loaded.renamed |= _name_uniquely(dict.fromkeys([*model.graph.inputs, *model.graph.outputs, *values]))
+    for node in model.graph.all_nodes():
+        if node.op_identifier() == ("", "Constant", "") and node.outputs:
+            node.outputs[0].const_value = ir.convenience.get_const_tensor(node.outputs[0], True)
+    if model.ir_version < 4:  # then every initializer had to be listed as an input, and was constant
+        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.graph.inputs.clear()
+        model.graph.inputs.extend(inputs)
+        model.ir_version = 4
+
+
+def _name_uniquely(items: Iterable[ir.Node] | Iterable[ir.Value]) -> bool:
+    """Unlike NameFixPass, this spans sibling subgraphs and never takes a name that a later item has."""
+    listed: list[ir.Node | ir.Value] = list(items)
+    taken, seen, numbers = {item.name for item in listed}, {""}, Counter[str]()
+    for item in listed:
+        name = name_of(item)
+        if name in seen:
+            stem = name or (item.op_type if isinstance(item, ir.Node) else "value")
+            while not name or name in taken:
+                numbers[stem] += 1
+                name = f"{stem}_{numbers[stem]}"
+            item.name = name
+            taken.add(name)
+        seen.add(name)
+    return bool(numbers)
+
+
+def _inline(model: ir.Model) -> dict[str, tuple[str, list[str]]]:
+    """Names the nodes of a function's body CALL/NODE."""
+    calls = {name_of(n): n for n in model.graph.all_nodes() if n.op_identifier() in model.functions}
+    for name, call in calls.items():
+        call.metadata_props[_CALLS] = name
+    for function in model.functions.values():
+        _name_uniquely(function.all_nodes())
+        for domain in function.opset_imports.keys() & model.opset_imports.keys():
+            # ONNX allows another version only where the function's ops mean the same in both.
+            function.opset_imports[domain] = model.opset_imports[domain]
+    InlinePass()(model)
+    model.functions.clear()
+    inlined: dict[str, tuple[str, list[str]]] = {name: (call.op_type, []) for name, call in calls.items()}
+    nodes = list(model.graph.all_nodes())
+    callers = {node: node.metadata_props.pop(_CALLS) for node in nodes if _CALLS in node.metadata_props}
+    for node, caller in callers.items():
+        node.name = f"{caller}/{node.name}"
+    _name_uniquely(sorted(nodes, key=callers.__contains__))
+    for node, caller in callers.items():
+        inlined[caller][1].append(name_of(node))
+    return inlined
+
+
+def _validate(model: ir.Model) -> None:
+    if not model.graph.outputs:
+        raise InputError("its graph has no outputs")
+    for value in model.graph.inputs:
+        if value.type is None:
+            raise InputError(f"its input {value.name!r} has no type")
+    for graph in model.graphs():
+        needed = [*graph.outputs, *(value for node in graph for value in node.inputs if value is not None)]
+        for value in needed:
+            if not (value.producer() is not None or value.is_graph_input() or value.is_initializer()):
+                raise InputError(f"nothing produces the tensor {value.name!r}")
+        for node in graph:
+            if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
+                raise InputError("it is corrupt: a name is not UTF-8")
+            if node.domain not in model.opset_imports:
+                raise InputError(
+                    f"node {node.name!r} is in the domain {node.domain!r}, which is not imported"
+                )
+
+
+def _is_sorted(model: ir.Model) -> bool:
+    for graph in model.graphs():
+        later = set(graph)
+        for node in graph:
+            if any(value.producer() in later for value in operands(node)):
+                return False
+            later.remove(node)
+    return True

@@ -1,0 +1,34 @@
+"""How a model is divided for checking."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from onnxcheck.graph.region import Region
+
+#: "checked" runs on both backends. The others run once: "skipped" (not selected) and "random" on the
+#: reference, and "python" in the calling process.
+Role = Literal["checked", "skipped", "random", "python"]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    region: Region
+    role: Role
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A node can be in several regions, but each tensor that leaves one leaves only that one.
+
+    Nodes in no region stay in the instrumented model, and run in the session that hosts it: Constant,
+    control flow, and those tied to a value that cannot cross a custom op.
+    """
+
+    model: ir.Model
+    steps: list[Step]
+
+    def hosted(self) -> list[ir.Node]:
+        inside = {node for step in self.steps for node in step.region.nodes}
+        return [node for node in self.model.graph.all_nodes() if node not in inside]

@@ -1,0 +1,45 @@
+"""Turns a file into a ModelProto, or says exactly why it is not one."""
+
+from pathlib import Path
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from onnxcheck.errors import InputError
+
+_PROTOBUF_LIMIT = 2**31
+
+
+def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
+    """Also says whether the file is binary, so that a runtime can open it itself."""
+    try:
+        if path.is_dir():
+            raise InputError("it is a folder")
+        if path.stat().st_size >= _PROTOBUF_LIMIT:
+            raise InputError("it is past ONNX's limit of 2 GB; larger models keep weights as external data")
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(error.strerror or str(error)) from error
+    if not data:
+        raise InputError("the file is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise InputError("it is a Git LFS pointer, not the model; fetch that with `git lfs pull`")
+    if path.suffix.lower() in (".onnxtxt", ".onnxtext", ".txt") or data[:200].lstrip().startswith(b"<ir_"):
+        return _parse_text(data), False
+    try:
+        proto = onnx.load_model_from_string(data)
+    except DecodeError as error:
+        cause = "it is truncated or corrupt" if data[0] == 8 else "it is not an ONNX model"  # 8: ir_version
+        raise InputError(cause) from error
+    return proto, True
+
+
+def _parse_text(data: bytes) -> onnx.ModelProto:
+    try:
+        return onnx.parser.parse_model(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError("ONNX text must be UTF-8") from error
+    except (onnx.parser.ParseError, ValueError, IndexError) as error:
+        detail = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise InputError(f"it is not valid ONNX text: {' '.join(detail.split())[:300]}") from error

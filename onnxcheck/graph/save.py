@@ -1,0 +1,86 @@
+"""Serialises models and regions."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir import serde
+
+from onnxcheck.files import StrPath, staged
+from onnxcheck.graph.region import Region, name_of
+from onnxcheck.graph.weights import weights
+
+#: More weights than this go to a file beside the model: a protobuf ends at 2 GB.
+INLINE_BYTES = 1 << 30
+
+
+def save(model: ir.Model, path: StrPath) -> None:
+    """Writes the model whole or not at all."""
+    with staged(path) as stage:
+        write(model, stage)
+
+
+def write(model: ir.Model, path: Path) -> None:
+    external = f"{path.name}.data" if weight_bytes(model) > INLINE_BYTES else None
+    ir.save(model, path, "protobuf", external_data=external)
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in weights(model) if tensor.dtype != ir.DataType.STRING)
+
+
+def region_skeleton(region: Region, feeds: Mapping[str, Any] | None = None) -> onnx.ModelProto:
+    """A model of the region's nodes and run-time inputs. The constants are left undefined.
+
+    Dimensions stay as the model declares them, since fusions depend on that, except where `feeds`
+    shows a declaration to be stale.
+    """
+    proto = onnx.ModelProto(ir_version=_ir_version(region.opsets))
+    graph = proto.graph
+    graph.name = "region"
+    for domain, version in region.opsets.items():
+        proto.opset_import.add(domain=domain, version=version)
+    for node in region.nodes:
+        serde.serialize_node_into(graph.node.add(), node)
+    for value in region.inputs:
+        shape = value.shape if feeds is None or fits(value, feeds[name_of(value)]) else None
+        declare(graph.input.add(), value, shape)
+    for value in region.outputs:
+        declare(graph.output.add(), value, None)
+    return proto
+
+
+def region_proto(region: Region, feeds: Mapping[str, Any] | None = None) -> onnx.ModelProto:
+    """A model of the region that holds its constants."""
+    proto = region_skeleton(region, feeds)
+    for value in region.constants:
+        assert value.const_value is not None
+        tensor = proto.graph.initializer.add()
+        serde.serialize_tensor_into(tensor, value.const_value)
+        tensor.name = name_of(value)
+    return proto
+
+
+def fits(value: ir.Value, data: Any) -> bool:
+    if value.shape is None or not isinstance(data, np.ndarray):
+        return True
+    return len(value.shape) == data.ndim and all(
+        not isinstance(declared, int) or declared == actual
+        for declared, actual in zip(value.shape, data.shape, strict=True)
+    )
+
+
+def declare(info: onnx.ValueInfoProto, value: ir.Value, shape: ir.Shape | None) -> None:
+    info.name = name_of(value)
+    if value.type is not None:
+        serde.serialize_type_into(info.type, value.type)
+        if shape is not None:
+            serde.serialize_shape_into(info.type, shape)
+
+
+def _ir_version(opsets: Mapping[str, int]) -> int:
+    """The oldest that has the opset, so that old runtimes load it. From 4 on, initializers are no inputs."""
+    return max(4, onnx.helper.OP_SET_ID_VERSION_MAP.get(("ai.onnx", opsets.get("", 17)), onnx.IR_VERSION))

@@ -1,0 +1,70 @@
+"""External data, read from its file each time that it is needed, so that it is never held."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.errors import InputError
+from onnxcheck.numerics import dtypes
+
+
+def bind_external_data(model: ir.Model, path: Path | None) -> set[Path]:
+    """Checks every reference to external data and makes it lazy. Returns the files."""
+    files: set[Path] = set()
+
+    def bound(tensor: ir.TensorProtocol | None) -> ir.TensorProtocol | None:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return None
+        file = _locate(tensor, path)
+        files.add(file)
+        read = partial(_read, file, tensor.offset or 0, tensor.dtype, tensor.shape.numpy())
+        return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+
+    bodies = [
+        graph for function in model.functions.values() for graph in (function.graph, *function.subgraphs())
+    ]
+    for graph in (*model.graphs(), *bodies):
+        for value in graph.initializers.values():
+            if (lazy := bound(value.const_value)) is not None:
+                value.const_value = lazy
+        for node in graph:
+            for attr in list(node.attributes.values()):
+                if attr.type == ir.AttributeType.TENSOR and (lazy := bound(attr.value)) is not None:
+                    node.attributes[attr.name] = ir.AttrTensor(attr.name, lazy)
+    return files
+
+
+def weights(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        yield from (
+            value.const_value for value in graph.initializers.values() if value.const_value is not None
+        )
+
+
+def _locate(tensor: ir.ExternalTensor, model_path: Path | None) -> Path:
+    location = os.fspath(tensor.location)
+    if model_path is None and not tensor.base_dir:
+        raise InputError(f"its weights are in {location!r}, which only the model's path can locate")
+    folder = (model_path.parent if model_path else Path(tensor.base_dir)).resolve()
+    file = (folder / location).resolve()
+    # Model caches link both the model and its data into one folder of blobs.
+    homes = [folder, *([model_path.resolve().parent] if model_path else [])]
+    if ".." in Path(location).parts or not any(file.is_relative_to(home) for home in homes):
+        raise InputError(f"its external data {location!r} is outside the model's folder")
+    if not file.is_file():
+        raise InputError(f"its external data {folder / location} is missing")
+    if not 0 <= (tensor.offset or 0) <= file.stat().st_size - tensor.nbytes:
+        raise InputError(
+            f"its external data {folder / location} is truncated: it ends before {tensor.name!r}"
+        )
+    return file
+
+
+def _read(file: Path, offset: int, dtype: ir.DataType, shape: tuple[int, ...]) -> ir.TensorProtocol:
+    element = dtypes.from_onnx(dtype)
+    raw = np.fromfile(file, np.uint8, dtypes.packed_size(element, int(np.prod(shape))), offset=offset)
+    return ir.Tensor(dtypes.unpack(raw, element, shape), dtype)

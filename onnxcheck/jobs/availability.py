@@ -1,0 +1,45 @@
+"""Which backends run here, and how to get those that do not."""
+
+from contextlib import ExitStack
+from importlib.metadata import distributions, entry_points
+
+from msgspec import Struct
+
+from onnxcheck.backends.serve import BUILT_IN, ENTRY_POINT_GROUP
+from onnxcheck.backends.spec import Spec
+from onnxcheck.backends.worker import Worker
+from onnxcheck.errors import InputError
+
+_WELL_KNOWN = ("webgpu", "cuda", "tensorrt", "openvino", "coreml", "dml", "qnn")
+
+
+class Availability(Struct, frozen=True):
+    name: str
+    available: bool
+    detail: str  # versions, or the way to get it
+
+
+def list_backends() -> list[Availability]:
+    """Starts each backend in a worker, since being installed does not mean that it works."""
+    import onnxruntime
+
+    packages = (package.name.replace("_", "-").lower() for package in distributions() if package.name)
+    plugins = [
+        name.removeprefix("onnxruntime-ep-") for name in packages if name.startswith("onnxruntime-ep-")
+    ]
+    providers = [name for name in onnxruntime.get_available_providers() if name != "AzureExecutionProvider"]
+    names = [*BUILT_IN, *_WELL_KNOWN, *providers, *plugins, *entry_points(group=ENTRY_POINT_GROUP).names]
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(spec)) for spec in dict.fromkeys(map(Spec.parse, names))]
+        return sorted(map(_availability, workers), key=lambda each: not each.available)
+
+
+def _availability(worker: Worker) -> Availability:
+    try:
+        facts = [f"{package} {version}" for package, version in worker.versions.items()]
+    except InputError as error:
+        return Availability(
+            worker.spec.name, False, str(error).partition(" is not available: ")[2] or str(error)
+        )
+    facts += [f"computes float32 in {worker.precision}"] if worker.precision != "f32" else []
+    return Availability(worker.spec.name, True, ", ".join(facts) or "built in")

@@ -1,0 +1,164 @@
+"""One checked run of a model, from its plan to its report."""
+
+import platform
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.pair import Pair
+from onnxcheck.errors import InputError, Interrupted
+from onnxcheck.execute.engine import Engine, HostError
+from onnxcheck.execute.run_on import Result
+from onnxcheck.findings import Finding, Note, Report
+from onnxcheck.graph.load import Loaded
+from onnxcheck.graph.plan import Plan, Step
+from onnxcheck.inputs.samples import Sample
+from onnxcheck.jobs.ledger import Ledger
+from onnxcheck.jobs.range_coders import check_range_coders
+from onnxcheck.jobs.regions import Refused, RegionPass, Stop, Trace
+from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.untouched import UntouchedRun
+from onnxcheck.judge.assess import policy_for
+from onnxcheck.localize.explain import Explainer
+from onnxcheck.localize.incident import Incident
+from onnxcheck.rewriter.instrument import Manifest, instrument
+
+
+class Inspection:
+    def __init__(self, loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> None:
+        self.loaded, self.pair, self.settings = loaded, pair, settings
+        self.ledger = Ledger(loaded)
+        self.engine = open_engine(loaded, plan, pair, settings)
+        self.regions = RegionPass(pair, policy_for(pair, settings.atol, settings.rtol), self.ledger, settings)
+        self.untouched = UntouchedRun(loaded, self.engine, self.regions)
+
+    def run(self, samples: Sequence[Sample], started: float) -> Report:
+        self._note_backends()
+        try:
+            if finished := self._check_regions(samples):
+                self.untouched.check(samples)
+                check_range_coders(self.engine.plan, samples, self.regions)
+            self.untouched.settle_hosted_nodes()
+            findings = self._explain()
+        except KeyboardInterrupt:
+            self.ledger.not_checked.append("what came after the interrupt")
+            findings = [*(incident.finding() for incident in self._incidents()), *self._precision_findings()]
+            raise Interrupted(self._report(samples, findings, started, finished=False)) from None
+        return self._report(samples, findings, started, finished=finished)
+
+    def _check_regions(self, samples: Sequence[Sample]) -> bool:
+        total, done = len(samples) * len(self.engine.plan.steps), 0
+
+        def visit(step: Step, inputs: dict[str, Value]) -> Result:
+            nonlocal done
+            self.settings.tell("regions", done, max(total, done := done + 1))
+            return self.regions.visit(step, inputs)
+
+        for sample in samples:
+            self.regions.traces.append(trace := Trace())
+            try:
+                trace.outputs = self.engine.run(sample.feeds, visit, self.pair.interrupt)
+            except (Stop, Refused, HostError) as error:
+                if not (self.regions.incidents or self.regions.coarse):
+                    raise InputError(f"{self.loaded.label}: {error}{_advice(sample, str(error))}") from error
+                self.ledger.not_checked.append(f"the rest of the model: {error}")
+                return False
+        return True
+
+    def _incidents(self) -> list[Incident]:
+        return [*self.regions.incidents.values(), *self.untouched.incidents]
+
+    def _explain(self) -> list[Finding]:
+        # A backend that computes in lower precision does so all over. In one place, it is a fault of that op.
+        for key, alike in list(self.regions.coarse.items()):
+            if len(alike) == 1:
+                self.regions.incidents.setdefault(alike[0].region, self.regions.coarse.pop(key)[0])
+        settings = self.settings
+        folder = None if settings.reproducers is None else Path(settings.reproducers)
+        explainer = Explainer(
+            self.pair,
+            self.regions.policy,
+            settings.shrink_budget,
+            folder,
+            settings.anonymize,
+            self.ledger.record,
+        )
+        if self._incidents() or self.regions.coarse:
+            settings.tell("explaining")
+        return [*explainer.explain(self._incidents()), *self._precision_findings(explainer)]
+
+    def _precision_findings(self, explainer: Explainer | None = None) -> list[Finding]:
+        findings = []
+        for (side, precision), alike in self.regions.coarse.items():
+            first = explainer.explain(alike[:1])[0] if explainer else alike[0].finding()
+            places = [first.nodes, *(incident.region.node_names for incident in alike[1:])]
+            cause = f"the {side} computes float32 in {precision} without declaring it"
+            remark = (
+                f"if that is intended, add declare={precision} to the backend, and the bounds will follow"
+            )
+            nodes = list(dict.fromkeys(name for place in places for name in place))
+            findings.append(
+                replace(first, nodes=nodes, places=places, cause=cause, remarks=[*first.remarks, remark])
+            )
+        return findings
+
+    def _note_backends(self) -> None:
+        reference, candidate = self.pair.reference, self.pair.candidate
+        if reference.spec == candidate.spec:
+            message = "both sides are the same backend, so they share every fault; try --reference oracle"
+            self.ledger.note(Note(kind="backend", message=message))
+        for side, worker in (("reference", reference), ("candidate", candidate)):
+            if worker.precision != "f32" and worker.precision not in str(worker.spec).lower():
+                message = (
+                    f"the {side} computes float32 in {worker.precision} here, and the bounds follow that"
+                )
+                self.ledger.note(Note(kind="precision", message=message))
+
+    def _report(
+        self, samples: Sequence[Sample], findings: list[Finding], started: float, *, finished: bool
+    ) -> Report:
+        return Report(
+            nodes=self.ledger.nodes(findings),
+            verdict=self.ledger.verdict(findings, finished=finished),
+            findings=findings,
+            notes=self.ledger.notes(),
+            not_checked=self.ledger.not_checked,
+            end_to_end=self.untouched.end_to_end(),
+            model=self.loaded.label,
+            reference=str(self.pair.reference.spec),
+            candidate=str(self.pair.candidate.spec),
+            samples=len(samples),
+            generated=list(dict.fromkeys(line for sample in samples for line in sample.generated)),
+            versions=versions(self.pair),
+            seconds=round(time.monotonic() - started, 3),
+        )
+
+
+def open_engine(loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> Engine:
+    try:
+        return Engine(
+            plan, instrument(plan, Manifest.of(pair.reference.spec, pair.candidate.spec)), settings.libraries
+        )
+    except InputError as error:
+        raise InputError(f"{loaded.label}: {error}{_advice(None, str(error))}") from error
+
+
+def versions(pair: Pair) -> dict[str, dict[str, str]]:
+    own = {name: version(name) for name in ("onnxcheck", "onnx")}
+    own |= {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    return {"onnxcheck": own, "reference": pair.reference.versions, "candidate": pair.candidate.versions}
+
+
+def _advice(sample: Sample | None, error: str) -> str:
+    if "not a registered" in error:
+        return ". Give its Python kernel with --plugin, or its library with --custom-ops"
+    if sample and sample.generated:
+        return (
+            f". These inputs were generated: {'; '.join(sample.generated)}. Give real ones with --inputs, "
+            "or sizes with --dim NAME=N or --shape INPUT=1x3x224x224"
+        )
+    return f" (inputs: {sample.label})" if sample else ""

@@ -1,0 +1,51 @@
+"""From a model to its plan: made anew, or as an instrumented model stores it."""
+
+from onnxcheck import defaults
+from onnxcheck.backends.spec import Spec
+from onnxcheck.backends.worker import Worker
+from onnxcheck.custom_ops.registry import DOMAIN
+from onnxcheck.errors import InputError
+from onnxcheck.graph.load import Loaded, ModelSource, load
+from onnxcheck.graph.plan import Plan
+from onnxcheck.jobs.settings import Settings
+from onnxcheck.rewriter.divide import Selection, divide
+from onnxcheck.rewriter.instrument import Manifest, Restored, is_instrumented, restore
+from onnxcheck.rewriter.probe import settle_types, surviving_names
+
+
+def load_plain(model: ModelSource, settings: Settings) -> Loaded:
+    """An instrumented model stands for the model that it was made from."""
+    settings.tell("loading")
+    loaded = load(model)
+    if is_instrumented(loaded.model):
+        loaded = restore(loaded).loaded
+    settle_types(loaded, settings.libraries)
+    return loaded
+
+
+def make_plan(loaded: Loaded, candidate: Worker, regions: str, selection: Selection) -> Plan:
+    if regions not in ("auto", "node"):
+        raise InputError(f"--regions {regions}: must be auto or node")
+    selection.resolve(loaded.model)  # refuses a bad one before the slow part
+    if regions == "node":
+        surviving: set[str] | None = {
+            x.name for node in loaded.model.graph.all_nodes() for x in node.outputs if x.name
+        }
+    else:
+        surviving = surviving_names(loaded, candidate)
+    return divide(loaded.model, surviving, selection)
+
+
+def stored_plan(loaded: Loaded, settings: Settings) -> Restored:
+    if is_instrumented(loaded.model):
+        stored = restore(loaded)
+        settle_types(stored.loaded, settings.libraries)
+        return stored
+    if not any(node.domain == DOMAIN for node in loaded.model.graph.all_nodes()):
+        raise InputError(
+            f"{loaded.label} is not instrumented: use `onnxcheck check`, or `onnxcheck rewrite` first"
+        )
+    # It has ParallelCheck or reference kernels placed by hand.
+    settle_types(loaded, settings.libraries)
+    manifest = Manifest.of(Spec.parse(defaults.REFERENCE), Spec.parse(defaults.CANDIDATE))
+    return Restored(loaded, divide(loaded.model, None, Selection()), manifest)

@@ -1,0 +1,156 @@
+"""The pass over a model's regions: each runs on both backends, and is judged while its inputs live."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.pair import Pair
+from onnxcheck.backends.worker import Failure, Outputs
+from onnxcheck.custom_ops.parallel_check import mismatches
+from onnxcheck.custom_ops.registry import DOMAIN
+from onnxcheck.errors import InputError
+from onnxcheck.execute.once import operand_arrays, run_once
+from onnxcheck.execute.run_on import Result
+from onnxcheck.findings import Symptom
+from onnxcheck.graph.plan import Step
+from onnxcheck.graph.region import Region, attribute_values, name_of
+from onnxcheck.jobs.ledger import Ledger
+from onnxcheck.jobs.settings import Settings
+from onnxcheck.judge.assess import Assessment, assess
+from onnxcheck.judge.verdict import Policy
+from onnxcheck.localize.incident import Incident
+from onnxcheck.localize.non_finite import NonFiniteWatch
+from onnxcheck.numerics.precision import Precision
+
+_KEPT_BYTES = 512 << 20  # of failing regions' inputs; further incidents are reported without shrinking
+
+
+class Stop(Exception):
+    """The run cannot or should not go on. What was found so far stands."""
+
+
+class Refused(Exception):
+    """Neither backend can run a region, so the model or its inputs are at fault."""
+
+
+@dataclass
+class Trace:
+    """What one sample leaves behind for the run of the untouched model."""
+
+    outputs: list[Value] = field(default_factory=list)
+    once: dict[Step, list[list[Value]]] = field(
+        default_factory=dict
+    )  # results of random ops and Python kernels
+    differences: dict[Step, list[float]] = field(default_factory=dict)  # accepted, for each output
+    zero_signs: dict[Step, Symptom] = field(default_factory=dict)
+
+
+class RegionPass:
+    def __init__(self, pair: Pair, policy: Policy, ledger: Ledger, settings: Settings) -> None:
+        self.pair, self.policy, self.ledger, self.settings = pair, policy, ledger, settings
+        self.incidents: dict[Region, Incident] = {}
+        self.coarse: dict[tuple[str, Precision], list[Incident]] = {}  # explained by a lower precision
+        self.traces: list[Trace] = []
+        self._non_finite = NonFiniteWatch(pair)
+        self._room = _KEPT_BYTES
+
+    def visit(self, step: Step, inputs: dict[str, Value]) -> Result:
+        values = self._check(step, inputs) if step.role == "checked" else self._run_once(step, inputs)
+        for note in self._non_finite.look(step, inputs, values):
+            self.ledger.note(note)
+        if self.settings.fail_fast and (self.incidents or self.coarse):
+            raise Stop("--fail-fast stopped at the first finding")
+        return Result(values, values)
+
+    def _check(self, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
+        region, trace = step.region, self.traces[-1]
+        result = assess(self.pair.observe(region, inputs, keep=True), self.policy)
+        if result.status == "refused":
+            raise Refused(f"the reference cannot run {_describe(region)}: {result.reason}")
+        self.ledger.record(region, result)
+        if result.symptom:
+            self._report(region, inputs, result.symptom, result)
+        elif result.judgement:
+            trace.differences[step] = result.judgement.differences
+            if result.judgement.zero_sign:
+                trace.zero_signs[step] = result.judgement.zero_sign
+        if result.values is None:
+            raise Stop(f"no backend gave a result for {_describe(region)}, so what follows it did not run")
+        return as_declared(region, result.values)
+
+    def _run_once(self, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
+        region = step.region
+        if region.nodes[0].op_identifier()[:2] == (DOMAIN, "ParallelCheck"):
+            outcome: Outputs | Failure = self._join_by_hand(region, inputs)
+        else:
+            outcome = run_once(step, inputs, self.pair)
+        if isinstance(outcome, Failure):
+            if outcome.kind != "crash" and outcome.kind != "timeout":
+                who = "the Python kernel" if step.role == "python" else "the reference"
+                raise Refused(f"{who} cannot run {_describe(region)}: {outcome.message}")
+            self._report(
+                region, None, Symptom(kind=outcome.kind, wrong_side="reference", message=outcome.message)
+            )
+            raise Stop(f"no backend gave a result for {_describe(region)}, so what follows it did not run")
+        assert step.role != "checked"
+        self.ledger.mark(region.node_names, step.role)
+        if step.role != "skipped":
+            self.traces[-1].once.setdefault(step, []).append(outcome.values)
+        return as_declared(region, outcome.values)
+
+    def _join_by_hand(self, region: Region, inputs: Mapping[str, Value]) -> Outputs | Failure:
+        """A ParallelCheck of the user's own: its mismatches are findings."""
+        [node], tensors = region.nodes, operand_arrays(region, inputs)
+        count = len(node.outputs)
+        if len(tensors) != 2 * count:
+            return Failure("error", "its inputs must be N expected tensors, then N actual ones")
+        try:
+            symptoms = mismatches(tensors[:count], tensors[count:], attribute_values(node))
+        except InputError as error:
+            return Failure("error", str(error))
+        for symptom in symptoms[:1]:
+            self._report(region, None, replace(symptom, output=name_of(node.outputs[int(symptom.output)])))
+        self.ledger.prove(region.node_names)
+        return Outputs(
+            [np.array(x) for value, x in zip(node.outputs, tensors, strict=False) if value in region.outputs]
+        )
+
+    def _report(
+        self,
+        region: Region,
+        inputs: Mapping[str, Value] | None,
+        symptom: Symptom,
+        result: Assessment | None = None,
+    ) -> None:
+        sample = len(self.traces) - 1
+        if result and result.judgement and (precision := result.judgement.lower_precision):
+            alike = self.coarse.setdefault((symptom.wrong_side, precision), [])
+            if not any(incident.region is region for incident in alike):
+                alike.append(Incident(region, None if alike else self._keep(inputs), symptom, sample))
+        elif region not in self.incidents:
+            self.incidents[region] = Incident(region, self._keep(inputs), symptom, sample)
+
+    def _keep(self, inputs: Mapping[str, Value] | None) -> Mapping[str, Value] | None:
+        size = sum(array.nbytes for array in (inputs or {}).values())
+        if size > self._room:
+            return None
+        self._room -= size
+        return copy.deepcopy(inputs)
+
+
+def as_declared(region: Region, values: Sequence[Value]) -> list[Value]:
+    """A wrong type is a finding of its own. The regions that follow still need the right one."""
+    return [
+        data if value.dtype is None or data.dtype == value.dtype.numpy() else data.astype(value.dtype.numpy())
+        for value, data in zip(region.outputs, values, strict=True)
+    ]
+
+
+def _describe(region: Region) -> str:
+    last = region.nodes[-1]
+    before = f" and the {len(region.nodes) - 1} before it" if len(region.nodes) > 1 else ""
+    return f"the {last.op_type} node {last.name!r}{before}"

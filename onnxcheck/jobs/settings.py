@@ -1,0 +1,92 @@
+"""What the caller asked for, checked before any work starts."""
+
+import importlib
+import importlib.util
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxcheck import defaults
+from onnxcheck.backends.spec import Spec
+from onnxcheck.backends.worker import Worker
+from onnxcheck.errors import InputError
+from onnxcheck.files import StrPath, protect
+
+_LONGEST = 10**6  # seconds; sockets take no timeout much beyond this
+
+#: Called with the stage, the steps done and the steps in all (0 if that is not known).
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    atol: float | None = None
+    rtol: float | None = None
+    fail_fast: bool = False
+    timeout: float = defaults.TIMEOUT
+    custom_ops: Sequence[StrPath] = ()
+    reproducers: StrPath | None = None
+    anonymize: bool = False
+    shrink_budget: float = defaults.SHRINK_BUDGET
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        for option, number in (
+            ("atol", self.atol),
+            ("rtol", self.rtol),
+            ("shrink-budget", self.shrink_budget),
+        ):
+            if number is not None and not 0 <= number < math.inf:
+                raise InputError(f"--{option} {number}: must be a finite number, 0 or more")
+        if not 0 < self.timeout <= _LONGEST:
+            raise InputError(f"--timeout {self.timeout}: must be above 0 and at most {_LONGEST} seconds")
+        protect(self.libraries)
+        for library in self.libraries:
+            if not Path(library).is_file():
+                raise InputError(f"--custom-ops {library}: no such file")
+        if self.reproducers is not None and Path(self.reproducers).is_file():
+            raise InputError(f"--reproducers {self.reproducers}: it is a file, not a folder")
+
+    @property
+    def libraries(self) -> list[str]:
+        return [str(Path(library).absolute()) for library in listed(self.custom_ops)]
+
+    def tell(self, stage: str, done: int = 0, total: int = 0) -> None:
+        if self.progress:
+            self.progress(stage, done, total)
+
+    def worker(self, backend: str) -> Worker:
+        return Worker(Spec.parse(backend), self.libraries, self.timeout)
+
+    @contextmanager
+    def workers(self, reference: str, candidate: str) -> Iterator[tuple[Worker, Worker]]:
+        with self.worker(reference) as first, self.worker(candidate) as second:
+            yield first, second
+
+
+def listed(items: StrPath | Sequence[StrPath]) -> list[str]:
+    """A lone string is one item, not a sequence of letters."""
+    return (
+        [str(item) for item in items]
+        if isinstance(items, Sequence) and not isinstance(items, str)
+        else [str(items)]
+    )
+
+
+def import_plugin(plugin: str) -> None:
+    """Imports a module by name or path, so that its `@onnx_op` kernels are registered."""
+    path = Path(plugin if plugin.endswith(".py") else f"{plugin}.py")
+    try:
+        if plugin.endswith(".py") or path.is_file():
+            sys.path.insert(0, str(path.absolute().parent))
+            spec = importlib.util.spec_from_file_location(f"onnxcheck_plugin_{path.stem}", path)
+            assert spec is not None and spec.loader is not None
+            spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
+        else:
+            sys.path.append(str(Path.cwd()))
+            importlib.import_module(plugin)
+    except Exception as error:
+        raise InputError(f"--plugin {plugin}: {type(error).__name__}: {error}") from error

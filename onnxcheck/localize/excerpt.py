@@ -1,0 +1,38 @@
+"""A specimen as a few lines of ONNX text."""
+
+import onnx
+
+from onnxcheck.localize.specimen import Specimen
+
+_MOST_LINES = 12
+_MOST_ELEMENTS = 4  # of a constant that is shown by value
+
+
+def excerpt(specimen: Specimen) -> str:
+    """Tensors get short names, since exporters' run to a line each. Small constants appear by value."""
+    short: dict[str, str] = {"": ""}
+
+    def name(tensor: str) -> str:
+        return short.setdefault(
+            tensor, tensor if len(tensor) <= 12 and tensor.isidentifier() else f"t{len(short)}_"
+        )
+
+    lines = []
+    for value in (*specimen.region.inputs, *specimen.region.constants):
+        tensor, data = value.const_value, specimen.feeds.get(value.name or "")
+        if tensor is not None and tensor.size <= _MOST_ELEMENTS:
+            short[value.name or ""] = "{" + ", ".join(map(str, tensor.numpy().flat)) + "}"
+        else:
+            shape = getattr(data if tensor is None else tensor, "shape", ())
+            lines.append(f"{str(value.dtype).lower()}[{','.join(map(str, shape))}] {name(value.name or '')}")
+    lines = [f"({', '.join(lines)})"] if lines else []
+    for node in specimen.nodes[:_MOST_LINES]:
+        attributes = ", ".join(
+            str(onnx.helper.printable_attribute(attribute))[:40] for attribute in node.attribute
+        )
+        op = f"{node.domain}.{node.op_type}".lstrip(".") + (f" <{attributes}>" if attributes else "")
+        inputs = ", ".join(map(name, node.input))
+        lines.append(f"{', '.join(map(name, node.output))} = {op} ({inputs})")
+    if len(specimen.nodes) > _MOST_LINES:
+        lines.append(f"... and {len(specimen.nodes) - _MOST_LINES} more nodes")
+    return "\n".join(lines)

@@ -1,0 +1,185 @@
+"""Writes a folder that shows a fault without onnxcheck, and proves that it does."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.pair import run_region
+from onnxcheck.backends.worker import Outputs, Worker
+from onnxcheck.files import staged
+from onnxcheck.findings import Finding, Symptom
+from onnxcheck.localize.excerpt import excerpt
+from onnxcheck.localize.specimen import Specimen
+from onnxcheck.localize.trial import Trials
+from onnxcheck.numerics.dtypes import is_float
+
+FORMAT_VERSION = 1
+_START_UP = 30  # seconds that the script may take before it runs the model
+
+
+def write_reproducer(
+    parent: Path, finding: Finding, specimen: Specimen, symptom: Symptom, trials: Trials
+) -> tuple[Path, str]:
+    """`symptom` is the specimen's own. Returns the folder, and what went wrong in verifying it, if anything."""
+    right = trials.right_values(specimen)
+    folder = _free_folder(parent, finding.op_types)
+    with staged(folder) as stage:
+        (data := stage / "test_data_set_0").mkdir(parents=True)
+        onnx.save(_checkable(specimen, right), stage / "model.onnx")
+        inputs = [(value.name, specimen.inputs[value.name or ""]) for value in specimen.region.inputs]
+        for kind, values in (("input", inputs), ("output", zip(specimen.outputs, right or (), strict=False))):
+            for number, (name, value) in enumerate(values):
+                convert = numpy_helper.from_list if isinstance(value, list) else numpy_helper.from_array
+                (data / f"{kind}_{number}.pb").write_bytes(convert(value, name).SerializeToString())
+        script = _script(trials.suspect, trials.cure, _worst(specimen, symptom, right, trials.suspect))
+        (stage / "reproduce.py").write_text(script, encoding="utf-8")
+        (stage / "README.md").write_text(
+            _readme(finding, specimen, symptom, trials.suspect), encoding="utf-8"
+        )
+        problem = _verify(stage / "reproduce.py", trials)
+    return folder, problem
+
+
+def _free_folder(parent: Path, op_types: Sequence[str]) -> Path:
+    """Numbered on from what is there, so that an earlier run's reproducers stay."""
+    numbers = [int(path.name[:3]) for path in parent.glob("[0-9][0-9][0-9]-*")]
+    words = re.findall("[a-z0-9]+", " ".join(list(dict.fromkeys(op_types))[:3]).lower())
+    return parent / f"{max(numbers, default=0) + 1:03}-{'-'.join(words)[:40] or 'op'}"
+
+
+def _checkable(specimen: Specimen, right: Sequence[Value] | None) -> onnx.ModelProto:
+    """onnx.checker wants a type and a rank for every input and output, and runtimes reject unknown domains."""
+    proto = specimen.proto()
+    values = {**specimen.inputs, **dict(zip(specimen.outputs, right or (), strict=False))}
+    for info in (*proto.graph.input, *proto.graph.output):
+        value, tensor = values.get(info.name), info.type.tensor_type
+        if isinstance(value, np.ndarray) and not tensor.HasField("shape"):
+            tensor.elem_type = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+            tensor.shape.SetInParent()
+            tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in value.shape)
+    used = {"", *(node.domain for node in specimen.nodes)}
+    opsets = [
+        opset for opset in proto.opset_import if opset.domain in used or opset.domain == "com.microsoft"
+    ]
+    proto.ClearField("opset_import")
+    proto.opset_import.extend(opsets)
+    return proto
+
+
+def _worst(
+    specimen: Specimen, symptom: Symptom, right: Sequence[Value] | None, suspect: Worker
+) -> tuple[int, tuple[int, ...], float | None] | None:
+    if right is None or symptom.kind not in ("value", "special"):
+        return None
+    [wrong] = run_region([suspect], specimen.region, specimen.inputs)
+    if not isinstance(wrong, Outputs):
+        return None
+    number = specimen.outputs.index(symptom.output) if symptom.output in specimen.outputs else 0
+    got, wanted = np.asarray(wrong.values[number]), np.asarray(right[number])
+    if got.shape != wanted.shape or not got.size:
+        return None
+    with np.errstate(all="ignore"):
+        error = (
+            np.abs(got.astype(np.float64) - wanted.astype(np.float64))
+            if is_float(got.dtype)
+            else got != wanted
+        )
+    found = np.unravel_index(np.argmax(error), got.shape)
+    index = tuple(
+        map(int, symptom.worst.index if symptom.worst and len(symptom.worst.index) == got.ndim else found)
+    )
+    if not is_float(got.dtype) or not np.isfinite(wanted[index]) or not error[index]:
+        return number, index, None
+    return number, index, float(error[index] / 2 if np.isfinite(error[index]) else sys.float_info.max)
+
+
+def _script(suspect: Worker, cure: Mapping[str, str], worst: object) -> str:
+    templates, name = files(__package__) / "templates", suspect.spec.name
+    runner = name if name in ("openvino-runtime", "onnx-reference") else "ort" if suspect.is_ort else "other"
+    settings = {
+        "backend": name,
+        "options": suspect.options,
+        "workaround": dict(cure),
+        "libraries": suspect.libraries,
+        "timeout": suspect.timeout + 5,  # it includes importing the runtime
+        "worst": worst,
+    }
+    return Template((templates / "reproduce.txt").read_text()).substitute(
+        {key: repr(value) for key, value in settings.items()},
+        runner=(templates / f"{runner}.txt").read_text(),
+        format_version=FORMAT_VERSION,
+    )
+
+
+def _verify(script: Path, trials: Trials) -> str:
+    suspect = trials.suspect
+
+    def run(*options: str) -> subprocess.CompletedProcess[str]:
+        command = [suspect.python or sys.executable, "-B", str(script), *options]
+        return subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=suspect.timeout + _START_UP,
+            check=False,
+        )
+
+    try:
+        done = run()
+    except subprocess.TimeoutExpired:
+        return "the reproducer did not finish"
+    last_line = "".join(done.stderr.strip().splitlines()[-1:])
+    if not done.returncode:
+        return "the reproducer does not show the fault in a new process"
+    wrong_result = trials.symptom.kind not in ("error", "crash", "timeout")
+    if "ModuleNotFoundError" in last_line or (wrong_result and "FAULT" not in last_line):
+        return f"the reproducer could not be verified: {last_line}"
+    return ""
+
+
+def _readme(finding: Finding, specimen: Specimen, symptom: Symptom, suspect: Worker) -> str:
+    worst = symptom.worst
+    facts = [
+        f"symptom:    {symptom.message}",
+        *([f"worst:      {worst.index} is {worst.got}, should be {worst.right}"] if worst else []),
+        *([f"cause:      {finding.cause}"] if finding.cause else []),
+        *([f"workaround: {finding.workaround['python']}"] if finding.workaround else []),
+    ]
+    system = [
+        f"backend:  {suspect.spec.storable()}",
+        *(f"{package}: {version}" for package, version in suspect.versions.items()),
+        f"opset:    {specimen.opsets.get('')}",
+        f"system:   {platform.platform()}, Python {platform.python_version()}",
+        f"hardware: {_processor()}, {os.cpu_count()} cores",
+    ]
+    ops = ", ".join(re.sub(r"\W", "", op_type) for op_type in dict.fromkeys(finding.op_types))
+    # Indented blocks: nothing that a model or a runtime says can end one, as it could a fence.
+    sections = {
+        f"# {ops[:80]}: {symptom.kind} fault on {suspect.spec.name}": facts,
+        "## Model": excerpt(specimen).splitlines(),
+        "## To reproduce\n\n`test_data_set_0` has the inputs and the right outputs. The script exits non-zero "
+        "while the fault is there.": ["python reproduce.py"],
+        "## Environment": system,
+    }
+    return "\n".join(
+        f"{title}\n\n" + "".join(f"    {' '.join(line.splitlines())}\n" for line in lines)
+        for title, lines in sections.items()
+    )
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()

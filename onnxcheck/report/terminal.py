@@ -1,0 +1,89 @@
+"""The report as a compiler's diagnostics."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from onnxcheck.findings import Finding, Report
+from onnxcheck.report import words
+
+_MOST_FINDINGS = 5
+_MOST_NOTES = 4
+_VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+
+
+def render(report: Report, *, verbose: bool = False) -> Text:
+    return Text("\n").join(_lines(report, verbose))
+
+
+def line(label: str, style: str, text: str = "") -> Text:
+    """Never markup: `text` may come from a model."""
+    return Text.assemble((label, style), words.printable(text))
+
+
+def _lines(report: Report, verbose: bool) -> Iterator[Text]:
+    yield line("", "", f"{report.model}: {report.candidate} against {report.reference}")
+    for generated in report.generated if verbose else report.generated[:6]:
+        yield line("generated ", "dim", generated)
+    if not verbose and len(report.generated) > 6:
+        yield line(f"generated {len(report.generated) - 6} more inputs", "dim")
+    yield Text()
+    for finding in report.findings if verbose else report.findings[:_MOST_FINDINGS]:
+        yield from _finding(finding, report, verbose)
+    for finding in () if verbose else report.findings[_MOST_FINDINGS:]:
+        yield line(
+            f"error[{finding.kind}]", "bold red", f": {words.headline(finding)}: {words.location(finding)}"
+        )
+    for note in report.notes if verbose else report.notes[:_MOST_NOTES]:
+        where = ", ".join(note.nodes if verbose else note.nodes[:1])
+        more = f" and {len(note.nodes) - 1} more" if len(note.nodes) > 1 and not verbose else ""
+        yield line(
+            f"note[{note.kind}]", "bold cyan", f": {note.message}" + (f" ({where}{more})" if where else "")
+        )
+    if not verbose and len(report.notes) > _MOST_NOTES:
+        yield line(f"{words.count(len(report.notes) - _MOST_NOTES, 'more note')} with --verbose", "dim")
+    if verbose:
+        for node in report.nodes:
+            if node.status in words.GAPS:
+                yield line(
+                    f"{node.status:12}", "yellow", f"{node.op_type} {node.name}  {node.reason}".rstrip()
+                )
+    yield from _summary(report, verbose)
+
+
+def _finding(finding: Finding, report: Report, verbose: bool) -> Iterator[Text]:
+    yield line(f"error[{finding.kind}]", "bold red", f": {words.headline(finding)}")
+    yield line("  --> ", "blue", words.location(finding))
+    for place in finding.places[1:] if verbose else ():
+        yield line("  --> ", "blue", words.span(place))
+    for text in finding.excerpt.splitlines():
+        yield line("   |    ", "blue", text)
+    for label, text in words.evidence(finding, report):
+        yield line("   |  ", "blue", f"{label:12} {text}")
+    for label, text in words.advice(finding):
+        yield line("   = ", "blue", f"{label}: {text}")
+    yield Text()
+
+
+def _summary(report: Report, verbose: bool) -> Iterator[Text]:
+    if error := words.end_to_end(report):
+        yield line("end to end: ", "bold", error)
+    hint = (
+        " (--verbose lists them)" if not verbose and any(x.status in words.GAPS for x in report.nodes) else ""
+    )
+    yield line("not checked: ", "bold", ("; ".join(words.gaps(report)) or "nothing") + hint)
+    if report.job == "check" and any(x.excerpt and not x.reproducer for x in report.findings):
+        yield line(
+            "--reproducers DIR writes a bug report for each finding; --anonymize hides names and weights",
+            "dim",
+        )
+    outcome = {
+        "pass": "no findings",
+        "fail": words.count(len(report.findings), "finding"),
+        "inconclusive": "too little was proved",
+    }[report.verdict]
+    yield line(
+        report.verdict,
+        _VERDICT_STYLES[report.verdict],
+        f": {outcome}. {words.coverage(report)}. {report.seconds:.1f} s",
+    )

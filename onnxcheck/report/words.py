@@ -1,0 +1,124 @@
+"""The sentences that every renderer shares."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from onnxcheck.findings import Finding, Report
+
+_EFFECTS = {
+    "value": "wrong values",
+    "special": "a wrong NaN, infinity or sign of zero",
+    "shape": "a wrong shape",
+    "dtype": "a wrong type",
+    "error": "an error",
+    "crash": "a crash",
+    "timeout": "a hang",
+}
+GAPS = {
+    "fallback": "ran on another provider",
+    "unsupported": "not supported",
+    "unjudged": "could not be judged",
+    "unreached": "not reached",
+    "random": "random",
+    "python": "run once in Python",
+    "skipped": "skipped",
+}
+
+
+def printable(text: str) -> str:
+    """Names come from models, and must not move the cursor or break a line or an XML file."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(names: Sequence[str]) -> str:
+    """A few names in full, or the first and the last."""
+    if len(names) <= 3 and sum(map(len, names)) < 70:
+        return ", ".join(names)
+    if len(names) == 1:
+        return names[0]
+    scope = names[0].rpartition("/")[0] + "/"
+    return f"{names[0]} .. {names[-1].removeprefix(scope)}"
+
+
+def headline(finding: Finding) -> str:
+    ops = finding.op_types
+    where = ", ".join(ops) if 0 < len(ops) <= 4 else count(len(ops or finding.nodes), "node")
+    if finding.optimizers:
+        return f"{finding.optimizers[0]} causes {_EFFECTS[finding.kind]} in {where}"
+    return f"{_EFFECTS[finding.kind]} in {where}"
+
+
+def location(finding: Finding) -> str:
+    more = f"   (and {len(finding.places) - 1} more like it)" if len(finding.places) > 1 else ""
+    return span(finding.places[0] if finding.places else finding.nodes) + more
+
+
+def evidence(finding: Finding, report: Report) -> list[tuple[str, str]]:
+    sides = {
+        "candidate": f"candidate, {report.candidate}",
+        "reference": f"reference, {report.reference}",
+        "both": "both",
+        "unknown": "unknown: the sides differ, and nothing could say which is right",
+    }
+    rows = [("wrong side", sides[finding.wrong_side]), ("symptom", finding.message)]
+    if worst := finding.worst:
+        allowed = f" +- {worst.allowed}" if worst.allowed else ""
+        rows.append(("worst", f"{worst.index}  got {worst.got}, right {worst.right}{allowed}"))
+    if finding.cause:
+        rows.append(("cause", finding.cause))
+    if report.samples > 1:
+        rows.append(("sample", f"{finding.sample + 1} of {report.samples}"))
+    return rows
+
+
+def advice(finding: Finding) -> list[tuple[str, str]]:
+    rows = []
+    if finding.workaround:
+        rows += [
+            ("workaround", finding.workaround["python"]),
+            ("as a backend", finding.workaround["backend"]),
+        ]
+    if finding.reproducer:
+        rows.append(("reproducer", f"{finding.reproducer}/"))
+    return rows + [("note", remark) for remark in finding.remarks]
+
+
+def finding_text(finding: Finding, report: Report) -> str:
+    rows = [("where", location(finding)), *evidence(finding, report), *advice(finding)]
+    return "\n".join(printable(f"{label}: {text}") for label, text in rows)
+
+
+def coverage(report: Report) -> str:
+    statuses = Counter(node.status for node in report.nodes if node.status != "constant")
+    samples = f" on {count(report.samples, 'sample')}" if report.samples > 1 else ""
+    return f"{statuses['pass'] + statuses['fail']:,} of {count(statuses.total(), 'node')} checked{samples}"
+
+
+def gaps(report: Report) -> list[str]:
+    """What was not checked."""
+    lines = []
+    for status, what in GAPS.items():
+        if ops := Counter(node.op_type for node in report.nodes if node.status == status):
+            names = ", ".join(op for op, _ in ops.most_common(3)) + (", ..." if len(ops) > 3 else "")
+            lines.append(f"{count(ops.total(), 'node')} {what} ({names})")
+    return lines + report.not_checked
+
+
+def end_to_end(report: Report) -> str:
+    errors = sorted(
+        report.end_to_end, key=lambda x: float("inf") if x.relative_error is None else x.relative_error
+    )
+    if not errors:
+        return ""
+    worst = errors[-1]
+    if worst.relative_error is None:
+        return f"{worst.output} differs in shape, type, NaN or infinity"
+    if not worst.relative_error:
+        return "every output is identical"
+    return f"relative error {worst.relative_error:.2g} in {worst.output}" + (
+        ", the worst output" if errors[1:] else ""
+    )

@@ -1,0 +1,112 @@
+"""Where to cut one graph into regions.
+
+A region is the cone of nodes behind one cut, back to the cuts before it. Cones cannot form a cycle. They
+may overlap, as when one DequantizeLinear feeds two fusions, and then the shared node is in both.
+"""
+
+from collections.abc import Iterable, Iterator, Set
+
+import onnx_ir as ir
+
+from onnxcheck.graph.region import foldable, is_constant
+from onnxcheck.rewriter.kinds import can_cross
+
+#: The most nodes that one fusion is taken to replace. An unfused attention block has about 30.
+FUSION_LIMIT = 40
+#: The most nodes in a region where the optimiser is opaque: a MatMul, its bias and a layer norm fit.
+OPAQUE_LIMIT = 16
+
+_CONVOLUTIONS = {"Conv", "ConvTranspose", "QLinearConv", "ConvInteger", "FusedConv"}
+# A fusion starts at one of these...
+_ANCHORS = _CONVOLUTIONS | {
+    *(
+        "MatMul",
+        "Gemm",
+        "Einsum",
+        "MatMulInteger",
+        "QLinearMatMul",
+        "MatMulNBits",
+        "FusedMatMul",
+        "Attention",
+    ),
+    *(
+        "MaxPool",
+        "AveragePool",
+        "GlobalAveragePool",
+        "GlobalMaxPool",
+        "Resize",
+        "Softmax",
+        "LSTM",
+        "GRU",
+        "RNN",
+    ),
+}
+# ...or at one of these just before it.
+_LEAD_INS = {"DequantizeLinear", "DynamicQuantizeLinear", "Pad", "Transpose"}
+
+
+def choose_cuts(nodes: list[ir.Node], required: Set[ir.Value], surviving: Set[str] | None) -> set[ir.Value]:
+    """`surviving` names the tensors that the candidate's optimiser keeps; None if it does not say."""
+    outputs = [value for node in nodes for value in node.outputs if can_cross(value) and is_used(value)]
+    cuts = {*required, *(value for value in outputs if value.name in (surviving or ()))}
+    # What is folded or fused into a consumer travels with it, so that it is still a constant there.
+    constant = foldable(nodes)
+    variable = set(nodes) - constant
+    roots = {node for node in nodes if node in variable and not cuts.isdisjoint(node.outputs)}
+    opaque = variable
+    if surviving is not None:
+        opaque = set(cone([root for root in roots if _is_opaque(root, cuts, variable)], cuts, variable))
+    bounds = _bound([node for node in nodes if node in opaque], roots)
+    return cuts | {value for value in outputs if value.producer() in bounds or value.producer() in roots}
+
+
+def cone(roots: Iterable[ir.Node], cuts: Set[ir.Value], within: Set[ir.Node]) -> Iterator[ir.Node]:
+    pending = list(roots)
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        for value in node.inputs:
+            if value is None or value in cuts or is_constant(value):
+                continue
+            if (producer := value.producer()) is not None and producer in within and producer not in seen:
+                seen.add(producer)
+                pending.append(producer)
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def _is_opaque(root: ir.Node, cuts: Set[ir.Value], within: Set[ir.Node]) -> bool:
+    """Names also vanish without a fusion, as when the CPU provider changes the layout of a stack of Convs."""
+    convolutions = 0
+    for count, node in enumerate(cone([root], cuts, within)):
+        convolutions += node.op_type in _CONVOLUTIONS
+        if count >= FUSION_LIMIT or convolutions > 1:
+            return True
+    return False
+
+
+def _bound(nodes: list[ir.Node], roots: Set[ir.Node]) -> set[ir.Node]:
+    """More nodes to cut after, so that regions are small and likely fusions stay whole."""
+    owners: dict[ir.Node, set[ir.Node]] = {}
+    sizes: dict[ir.Node, int] = {}
+    starts: set[ir.Node] = set()
+    added = set()
+    for node in reversed(nodes):
+        consumers = node.successors()
+        mine = {owner for consumer in consumers for owner in owners.get(consumer, [consumer])}
+        feeds_start = not starts.isdisjoint(consumers)
+        leads_in = feeds_start and node.op_type in _LEAD_INS
+        if leads_in or node.op_type in _ANCHORS:
+            starts.add(node)
+        shared = len(mine) > 1 and node.op_type != "DequantizeLinear"
+        full = any(sizes.get(owner, 1) >= OPAQUE_LIMIT for owner in mine)
+        cuttable = all(can_cross(value) for value in node.outputs if is_used(value))
+        if node in roots or (cuttable and (shared or full or (feeds_start and not leads_in))):
+            mine = {node}
+            added.add(node)
+        owners[node] = mine
+        for owner in mine:
+            sizes[owner] = sizes.get(owner, 0) + 1
+    return added

@@ -1,0 +1,145 @@
+"""ONNX Runtime's CPU provider, with one op damaged on purpose.
+
+The entry point in faulty-1.dist-info registers it wherever this folder is on the path.
+
+    faulty:op=MatMul,fault=scale,size=1e-5
+
+`op` or `node` (several joined by +) chooses the victims. With `needs=NODE`, a victim is damaged only in a model
+where that node is upstream of it. `faulty` shows its optimised graph, and `faulty-opaque` does not.
+"""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxcheck import Backend, Session
+from onnxcheck.backends.ort import OrtBackend
+from onnxcheck.graph.outline import graphs_in
+
+
+def scale(add, y, size):
+    return add("Mul", y, add("CastLike", np.float64(1 + size), y))
+
+
+def element(add, y, size):
+    """Moves the first element by `size` times the largest magnitude."""
+    flat = add("Reshape", y, np.array([-1]))
+    step = add("Mul", add("ReduceMax", add("Abs", flat)), add("CastLike", np.float64(size), y))
+    moved = add("Add", add("Gather", flat, np.array([0])), step)
+    return add("Reshape", add("ScatterElements", flat, np.array([0]), moved), add("Shape", y))
+
+
+def float16(add, y, size):
+    """Rounds to 11 bits by Veltkamp's splitting, since the provider would drop a pair of Casts."""
+    spread = add("Mul", y, np.float32(2**13 + 1))
+    return add("Sub", spread, add("Sub", spread, y))
+
+
+def truncate(add, y, size):
+    """Truncates toward zero, to a multiple of `size`."""
+    step = np.float32(size)
+    return add("Mul", add("Mul", add("Floor", add("Div", add("Abs", y), step)), step), add("Sign", y))
+
+
+def nan(add, y, size):
+    return element(add, y, np.nan)
+
+
+def shape(add, y, size):
+    return add("Concat", y, y, axis=0)
+
+
+DAMAGE = {function.__name__: function for function in (scale, element, float16, truncate, nan, shape)}
+
+
+class FaultySession(Session):
+    def __init__(self, inner, fault):
+        self.inner, self.fault = inner, fault
+
+    def run(self, feeds):
+        if self.fault == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if self.fault == "hang":
+            time.sleep(3600)
+        return self.inner.run(feeds)
+
+
+class OpaqueBackend(Backend):
+    def __init__(self, name, options, libraries):
+        super().__init__(name, options, libraries)
+        self.fault, self.size = options.get("fault", "scale"), float(options.get("size", 0.01))
+        self.inner = OrtBackend("cpu", {"opt": options.get("opt", "all")}, libraries)
+        self.loads = 0
+
+    def versions(self):
+        return self.inner.versions()
+
+    def load(self, program):
+        model = onnx.load(program) if isinstance(program, Path) else onnx.load_model_from_string(program)
+        victims = [
+            (graph, node) for graph in graphs_in(model.graph) for node in graph.node if self.hits(graph, node)
+        ]
+        self.loads += bool(victims)
+        if self.loads % int(self.options.get("every", 1)) > 1:  # a flaky fault
+            victims = []
+        if victims and self.fault == "error":
+            raise RuntimeError("a planted load error")
+        for graph, node in victims:
+            if self.fault == "window":
+                shift_window(node)
+            elif self.fault in DAMAGE:
+                self.damage(model, graph, node)
+        return FaultySession(self.inner.load(model.SerializeToString()), self.fault if victims else None)
+
+    def hits(self, graph, node):
+        named = node.name in self.options.get("node", "").split("+") and node.name
+        if not (named or node.op_type in self.options.get("op", "").split("+")):
+            return False
+        wanted, upstream = set(node.input), set()
+        for other in reversed(graph.node) if "needs" in self.options else ():
+            if not wanted.isdisjoint(other.output):
+                wanted.update(other.input)
+                upstream.add(other.name)
+        return "needs" not in self.options or self.options["needs"] in upstream
+
+    def damage(self, model, graph, node):
+        output, added = node.output[0], []
+        node.output[0] = f"{output}/sound"
+        opset = next(each.version for each in model.opset_import if not each.domain)
+
+        def add(op_type, *inputs, **attributes):
+            name = f"{output}/damage{len(added)}"
+            if op_type == "CastLike" and opset < 15:
+                op_type, inputs, attributes = "Cast", inputs[:1], {"to": TensorProto.FLOAT}
+            names = [x if isinstance(x, str) else f"{name}/{i}" for i, x in enumerate(inputs)]
+            for operand, given in zip(names, inputs, strict=True):
+                if not isinstance(given, str):
+                    graph.initializer.append(numpy_helper.from_array(np.asarray(given), operand))
+            added.append(helper.make_node(op_type, names, [name], **attributes))
+            return name
+
+        DAMAGE[self.fault](add, node.output[0], self.size)
+        added[-1].output[0] = output
+        model.ir_version = max(model.ir_version, 4)
+        position = next(index for index, other in enumerate(graph.node) if other is node or other == node)
+        for offset, new in enumerate(added, position + 1):
+            graph.node.insert(offset, new)
+
+
+class FaultyBackend(OpaqueBackend):
+    def optimize(self, program, scratch):
+        return self.inner.optimize(program, scratch)
+
+
+def shift_window(node):
+    """Moves a padded Conv or pooling window one cell along its last axis."""
+    for pads in (attribute.ints for attribute in node.attribute if attribute.name == "pads"):
+        last = len(pads) // 2 - 1
+        if pads[last]:
+            pads[last] -= 1
+            pads[-1] += 1
