@@ -20,6 +20,7 @@ Status = Literal[
     "constant",
     "skipped",
 ]
+CaseStatus = Literal["pass", "fail", "crash", "timeout", "unsupported", "fallback", "mistrusted", "known"]
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
@@ -71,6 +72,27 @@ class NodeResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     op_type: str
     status: Status
     reason: str = ""
+    # Relative L2 errors of the node's output, where they were measured.
+    local_error: float | None = None  # given the reference's inputs
+    accumulated_error: float | None = None  # given what the candidate computed before it
+
+
+class Site(Struct, frozen=True, kw_only=True):
+    """A part of the original model, and what its conversion costs."""
+
+    nodes: list[str]
+    local_error: float | None  # relative L2, given exact inputs; None where it is not finite
+    impact: float | None  # the same at the model's outputs, if only this site were converted
+
+
+class CaseResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One conformance case."""
+
+    id: str
+    op_type: str
+    status: CaseStatus
+    dtype: str = ""
+    reason: str = ""
 
 
 class OutputError(Struct, frozen=True, kw_only=True):
@@ -87,6 +109,8 @@ class Report(Struct, kw_only=True):
     findings: list[Finding]
     notes: list[Note]
     nodes: list[NodeResult] = []
+    sites: list[Site] = []  # of `compare`, by falling impact
+    cases: list[CaseResult] = []  # of `conformance`
     not_checked: list[str] = []  # beyond what the statuses of the nodes say
     end_to_end: list[OutputError] = []
     model: str = ""
