@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcheck.numerics.dtypes import from_onnx, is_float
+from onnxcheck.numerics.dtypes import from_onnx
 from onnxcheck.numerics.interval import Interval, span
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import (
@@ -64,9 +64,13 @@ def quantized(x: Interval, scale: Interval, zero: Interval, saturate: int = 1, o
     """Divides in the type of `scale`. The result has the type of `zero`."""
     x, offset = converted(x, scale.dtype), retyped(zero, np.float64)
     sure = (x.lo == x.hi) & (scale.lo == scale.hi) & (np.frexp(scale.magnitude)[0] == 0.5)  # a power of two
-    quotient = rounded(div(x, scale), 0, scale=2 * offset.magnitude)  # the zero point may be added first
+    # Before it rounds, a backend may add the zero point, and shift signed codes to start at zero.
+    shift = offset.magnitude - (0 if zero.is_float else span(zero.dtype)[0])
+    quotient = div(x, scale).widened(
+        4 * shift * (current().format(x.dtype).unit if current().lenient else 2.0**-24)
+    )
     quotient = retyped(hull(monotone(np.divide, x, scale), quotient, ~sure), np.float64)
-    if is_float(zero.dtype):
+    if zero.is_float:
         return converted(monotone(np.add, quotient, offset), zero.dtype, saturate, opset)
 
     def code(steps: Any, shift: Any) -> Any:

@@ -44,7 +44,7 @@ def _taps(at: Array, mode: str, a: float = -0.75, stretch: float = 1.0) -> tuple
     return cells.astype(np.intp), np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
-def _blended(cells: Interval, weights: Array, axis: int, units: float) -> Interval:
+def _blended(cells: Interval, weights: Array, axis: int, units: float | Array) -> Interval:
     """A weighted sum. Written as a + (b - a) * t, it errs with the cells' size whatever their weights."""
     if not np.isfinite(cells.value).all():
         raise NoOracle("the spec does not say whether a cell of weight zero can spread NaN")
@@ -54,10 +54,12 @@ def _blended(cells: Interval, weights: Array, axis: int, units: float) -> Interv
     return approximate(result, 2, units * cells.magnitude.mean(axis))
 
 
-def _either(outcomes: Sequence[Interval], *, jumps: bool) -> Interval:
+def _either(outcomes: Sequence[Interval], mode: str) -> Interval:
     result = reduce(hull, outcomes)
-    current().straddled |= jumps and len(outcomes) > 1 and not result.is_exact
-    return result
+    if mode == "nearest":
+        current().straddled |= len(outcomes) > 1 and not result.is_exact
+        return result
+    return Interval.around(result.value, result.radius, result.dtype)  # a peak may lie between the tries
 
 
 def _as_floats(x: Interval) -> Interval:
@@ -149,8 +151,10 @@ def resize(
         else:
             cells, weights = _taps(at, mode, cubic_coeff_a, max(1 / scale, 1) if antialias else 1)
             weights = weights * ((cells >= 0) & (cells <= last) | (not exclude_outside))
-            weights = np.expand_dims(np.nan_to_num(weights / weights.sum(0)), trailing)
-            result = _blended(part(image, along(axis, cells.clip(0, last))), weights, axis, _UNITS[mode])
+            weights = np.expand_dims(weights, trailing)
+            norm = np.where(weights.any(0), weights.sum(0), 1)
+            units = _UNITS[mode] / np.minimum(np.abs(norm), 1)
+            result = _blended(part(image, along(axis, cells.clip(0, last))), weights / norm, axis, units)
         if not crops:
             return result
         outside, fill = (
@@ -171,9 +175,9 @@ def resize(
             size = np.abs(at) + 2 * abs(offset) + bool(offset) + symmetric * x.shape[axis] / 2
             error = _coordinate_error(size, x.dtype if x.is_float else np.dtype("f"))
             tries += [at - error, at + error]
-        result = _either(
-            [sampled(result, axis, each, scale) for each in tries], jumps=crops or mode == "nearest"
-        )
+        if new == x.shape[axis] and not crops:  # the spec also defines the scale as new / old
+            tries.append(np.arange(new) + 0.5 * (coordinate_transformation_mode == "tf_half_pixel_for_nn"))
+        result = _either([sampled(result, axis, each, scale) for each in tries], mode)
     return _as_type(result, x)
 
 
@@ -241,11 +245,11 @@ def grid_sample(
         return _blended(found, weights.reshape(*shape, 1), 0, rank * _UNITS[mode])
 
     value, radius = grid.value[..., ::-1], grid.radius[..., ::-1]
-    error = (radius + _coordinate_error(np.abs(value) + 1, grid.dtype) * (value * 256 % 1 != 0)) * half
+    # Short coordinates stay exact, but the spec does not say whether a tie is broken before it is reflected.
+    doubtful = (value * 256 % 1 != 0) | (np.abs(value) >= 1) & (padding_mode == "reflection")
+    error = (radius + _coordinate_error(np.abs(value) + 1, grid.dtype) * doubtful) * half
     shifts = [0, *(error * signs for signs in product((-1, 1), repeat=rank) if error.any())]
-    result = _either(
-        [sampled((value + 1) * half - margin + shift) for shift in shifts], jumps=mode == "nearest"
-    )
+    result = _either([sampled((value + 1) * half - margin + shift) for shift in shifts], mode)
     if (mode, padding_mode) == ("cubic", "border"):
         beyond = (grid.magnitude >= 1).any(-1, keepdims=True)
         result = unspecified(result, beyond, "whether a cubic's centre or only its cells move to the border")
