@@ -58,13 +58,14 @@ def check(
     shrink_budget: o.ShrinkBudget = defaults.SHRINK_BUDGET,
     json: o.Json = None,
     junit: o.Junit = None,
+    html: o.Html = None,
     verbose: o.Verbose = False,
 ) -> None:
     """Run every region on two backends, and explain what is wrong."""
     from onnxcheck.cli.output import Reporter
     from onnxcheck.jobs import api
 
-    reporter = Reporter({"json": json, "junit": junit}, verbose)
+    reporter = Reporter({"json": json, "junit": junit, "html": html}, verbose)
     _import_plugins(plugin)
     reporter.conclude(
         lambda progress: api.check(
@@ -157,6 +158,7 @@ def run(
     shrink_budget: o.ShrinkBudget = defaults.SHRINK_BUDGET,
     json: o.Json = None,
     junit: o.Junit = None,
+    html: o.Html = None,
     verbose: o.Verbose = False,
 ) -> None:
     """Run an instrumented model, report, and save its outputs."""
@@ -185,7 +187,7 @@ def run(
         return report
 
     _import_plugins(plugin)
-    Reporter({"json": json, "junit": junit}, verbose).conclude(job, output)
+    Reporter({"json": json, "junit": junit, "html": html}, verbose).conclude(job, output)
 
 
 @app.command()

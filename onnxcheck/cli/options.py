@@ -54,6 +54,7 @@ Anonymize = Annotated[bool, option("--anonymize", None, "Give reproducers neutra
 ShrinkBudget = Annotated[float, option("--shrink-budget", "SECONDS", "The time for explaining findings.")]
 Json = Annotated[Path | None, option("--json", "FILE", "Write the report as JSON.")]
 Junit = Annotated[Path | None, option("--junit", "FILE", "Write the report as JUnit XML.")]
+Html = Annotated[Path | None, option("--html", "FILE", "Write the report as one self-contained page.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every place, note and unchecked node.")]
 
 
