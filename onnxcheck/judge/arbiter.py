@@ -22,7 +22,10 @@ from onnxcheck.oracle.slicing import Slice, slices
 
 _FEW_ELEMENTS, _MOST_DRAWS = 4096, 6  # a large tensor is its own sample
 _GROSS = 0.1  # a relative error that wide bounds alone must not excuse
-_HOLDERS = {"f16": 10, "bf16": 16}  # the ONNX types of these precisions
+_HOLDERS: dict[Precision, int] = {"bf16": 16, "f16": 10}  # the ONNX types of these precisions
+_OPERANDS: list[Precision] = ["tf32", "f16", "bf16"]
+_FEW_ERRORS = 32  # too few to show whether they are noise
+_FAINT = 0.02  # of a precision's typical rounding: an error this small has another cause
 
 
 class Tier(NamedTuple):
@@ -137,29 +140,37 @@ class _Oracle:
             standing.fault = _merged(standing.fault, fault)
             standing.add_errors(name, got, right)
 
-    def _errors(self, got: Array, index: int, tier: Tier) -> Errors:
+    def _errors(self, got: Array, index: int, tier: Tier, beyond: Tier | None = None) -> Errors:
+        """Given `beyond`, only of the elements where `tier` allows much more than that does."""
         rights, arithmetic = self.evaluated(tier)
-        return Errors.of(got, rights[index], self.draws(tier, index), skip_free=bool(arithmetic.open_cases))
+        skipped = np.asarray(rights[index].free & bool(arithmetic.open_cases))
+        if beyond:
+            skipped |= rights[index].radius < 2 * self.evaluated(beyond)[0][index].radius
+        return Errors.of(got, rights[index], self.draws(tier, index), skipped)
 
     def _value_fault(self, name: str, got: Array, index: int, tier: Tier) -> Fault | None:
         rights, arithmetic = self.evaluated(tier)
         right = rights[index]
-        places, problem = np.flatnonzero(~right.contains(got)), "out of bounds"
-        # One elementwise op has a tight bound, and errors that jump are not noise.
-        together = right.is_float and (arithmetic.multiplied or arithmetic.fused) and not arithmetic.straddled
-        if not places.size and together and not right.is_exact:
+        if (places := np.flatnonzero(~right.contains(got))).size:
+            return self._fault(name, got, right, places, "wrong" if right.is_exact else "out of bounds")
+        # One elementwise op has a tight bound already, and errors that jump are not noise.
+        compound = arithmetic.multiplied or arithmetic.fused
+        if compound and right.is_float and not right.is_exact and not arithmetic.straddled:
             errors = self._errors(got, index, tier)
             # Only a sum's roundings are sure to be independent. The error of a fitted function is not.
             if errors.excess > (1 if arithmetic.multiplied else 4):
-                typical = l2(errors.noise) / math.sqrt(errors.noise.size)
-                places = errors.places[np.abs(errors.shares) > 2 * typical]
-                problem = "further off than rounding explains"
-                radius = np.zeros(right.size)
-                radius[errors.places] = 2 * typical * errors.scale
-                right = Interval.around(right.value, radius.reshape(right.shape), right.dtype)
-        if not places.size:
-            return None
-        return self._fault(name, got, right, places, "wrong" if right.is_exact else problem)
+                places, allowed = errors.outliers()
+                return self._fault(name, got, right, places, "further off than rounding explains", allowed)
+        return None
+
+    def _looks_like_noise(self, errors: Errors, index: int, tier: Tier) -> bool:
+        """Rules out a wrong factor, on the result or on a product inside the region."""
+        rights, arithmetic = self.evaluated(tier)
+        patterns = [rights[index].value]
+        if arithmetic.multiplied and arithmetic.fused:
+            skewed = evaluate(self.region, self.part.inputs, Arithmetic(gain=1 + 1e-9))
+            patterns.append(list(_leaves(skewed))[index].value - rights[index].value)
+        return errors.look_like_noise(patterns)
 
     def _zero_fault(self, name: str, got: Array, right: Interval) -> Fault | None:
         places = (
@@ -170,11 +181,12 @@ class _Oracle:
         places = places[right.lo.flat[places] == right.hi.flat[places]] if places.size else places
         return self._fault(name, got, right, places, "zero with the wrong sign") if places.size else None
 
-    def _fault(self, name: str, got: Array, right: Interval, places: Array, problem: str) -> Fault:
-        values, results = right.value.flat[places], got.flat[places]
-        severity, radius = np.ones(places.size), np.zeros(places.size)
+    def _fault(
+        self, name: str, got: Array, right: Interval, places: Array, problem: str, radius: Array | None = None
+    ) -> Fault:
+        values, results, severity = right.value.flat[places], got.flat[places], np.ones(places.size)
+        radius = right.radius.flat[places] if radius is None else radius
         if right.dtype.kind != "O":
-            radius = right.radius.flat[places]
             error = np.abs(results.astype(np.float64) - values.astype(np.float64))
             severity = np.nan_to_num(error / radius if radius.all() else error, nan=np.inf, posinf=np.inf)
         worst = int(severity.argmax())
@@ -206,7 +218,9 @@ class _Oracle:
         if (
             arithmetic.multiplied
         ):  # these limits are wide enough for a fault, so the errors must also look right
-            return self._fits(got, index, fast) and self._errors(got, index, fast).look_like_noise
+            return self._fits(got, index, fast) and self._looks_like_noise(
+                self._errors(got, index, fast), index, fast
+            )
         operands = [self.part.inputs.get(name_of(value)) for value in node.inputs if value]
         arrays = [x for x in operands if isinstance(x, np.ndarray)]
         if len(self.region.nodes) > 1 or len(arrays) < len(operands) or got.dtype == np.float64:
@@ -218,22 +232,19 @@ class _Oracle:
         """The precision that would explain these errors: their bounds, their size and their randomness."""
         if got.dtype != np.float32:
             return None
+        arithmetic = self.evaluated(Tier(declared))[1]
+        # Results that all fit a narrow type were held in it. Otherwise only a product's operands were
+        # narrowed.
         held = [name for name, code in _HOLDERS.items() if (got.astype(from_onnx(code)) == got).all()]
-        order: list[Precision] = (
-            ["bf16", "f16", "tf32"]
-            if "bf16" in held
-            else ["f16", "tf32", "bf16"]
-            if held
-            else ["tf32", "f16", "bf16"]
-        )
-        for precision in order:
-            tier = Tier(precision, True)
-            if unit_roundoff(got.dtype, precision) > unit_roundoff(got.dtype, declared) and self._fits(
-                got, index, tier
-            ):
-                errors = self._errors(got, index, tier)
-                noisy = errors.shares.size >= 32 and errors.ratio > 0.02 and errors.look_like_noise
-                if noisy or (precision in held and not self.evaluated(tier)[1].straddled and got.any()):
+        for precision in dict.fromkeys(held + _OPERANDS * arithmetic.multiplied):
+            tier = Tier(precision, lenient=True)
+            lower = unit_roundoff(got.dtype, precision) > unit_roundoff(got.dtype, declared)
+            if lower and self._fits(got, index, tier):
+                errors = self._errors(got, index, tier, beyond=Tier(declared))
+                if errors.shares.size < _FEW_ERRORS:
+                    if precision in held and got.any() and not self.evaluated(tier)[1].straddled:
+                        return precision
+                elif errors.ratio > _FAINT and self._looks_like_noise(errors, index, tier):
                     return precision
         return None
 
@@ -243,6 +254,8 @@ class _Oracle:
         right = rights[index]
         if right.is_exact or arithmetic.open_cases or not arithmetic.fused:
             return False
+        if right.is_float:  # an overflow that the bound foresees is no gross error
+            got = np.where(np.isinf(got) & ~right.free, right.to_array(), got)
         error = distance(right.to_array(), got)
         if error < _GROSS or np.mean(right.radius > _GROSS * np.abs(right.value)) < _GROSS:
             return False

@@ -20,16 +20,15 @@ class Errors:
     """A float tensor's errors, each as a share of its bound."""
 
     shares: Array
-    values: Array  # the right values, on the same scale
     noise: Array  # the shares that the draws have, all in a row
     places: Array  # flat indices
     scale: Array  # the bounds
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, got: Array, right: Interval, draws: Sequence[Interval], *, skip_free: bool) -> "Errors":
+    def of(cls, got: Array, right: Interval, draws: Sequence[Interval], skipped: Array) -> "Errors":
         value, radius, result = right.value.ravel(), right.radius.ravel(), got.astype(np.float64).ravel()
-        usable = (radius > 0) & np.isfinite(result - value) & ~(skip_free & np.isinf(radius))
+        usable = (radius > 0) & np.isfinite(result - value) & ~skipped.ravel()
         for draw in draws:
             usable &= np.isfinite(draw.value.ravel())
         places = np.flatnonzero(usable)
@@ -38,7 +37,7 @@ class Errors:
         scale = np.minimum(radius[places], np.abs(value) + l2(value) / math.sqrt(max(value.size, 1)))
         scale[scale == 0] = np.inf
         noise = np.concatenate([(draw.value.ravel()[places] - value) / scale for draw in draws])
-        return cls((result[places] - value) / scale, value / scale, noise, places, scale)
+        return cls((result[places] - value) / scale, noise, places, scale)
 
     @property
     def ratio(self) -> float:
@@ -55,12 +54,20 @@ class Errors:
         count = squares.sum() ** 2 / fourth * self.shares.size / squares.size  # of the elements that matter
         return self.ratio / (2 + 10 / math.sqrt(count))
 
-    @property
-    def look_like_noise(self) -> bool:
-        """Spread out and unrelated to the values, unlike a few wrong elements or a wrong factor."""
+    def look_like_noise(self, patterns: Sequence[Array]) -> bool:
+        """Spread over the tensor, unlike a few wrong elements, and unrelated to each of the patterns."""
         size, count = l2(self.shares), self.shares.size
-        if not size:
+        if not size or np.abs(self.shares).mean() * math.sqrt(count) < size / 4:  # 0.8 for a bell curve
             return False
-        spread = np.abs(self.shares).mean() * math.sqrt(count) / size  # 0.8 for a bell curve
-        correlation = abs(float(np.vdot(self.shares, self.values))) / size / (l2(self.values) or 1)
-        return bool(spread > 0.25 and correlation < min(0.9, 0.2 + 3 / math.sqrt(count)))
+        limit = min(0.9, 0.2 + 3 / math.sqrt(count))
+        scaled = (
+            np.nan_to_num(pattern.ravel()[self.places] / self.scale, posinf=0, neginf=0)
+            for pattern in patterns
+        )
+        return all(abs(np.vdot(self.shares, each)) <= limit * size * l2(each) for each in scaled)
+
+    def outliers(self) -> tuple[Array, Array]:
+        """The flat indices of the elements that stand out from the noise, and what each was allowed."""
+        typical, sizes = l2(self.noise) / math.sqrt(self.noise.size), np.abs(self.shares)
+        limit = min(5 * typical, sizes.max() / 2)
+        return self.places[sizes > limit], limit * self.scale[sizes > limit]

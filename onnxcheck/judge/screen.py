@@ -13,6 +13,7 @@ from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.evaluate import Value
 
 _CHUNK = 2**16  # elements at a time, so that temporaries stay in the cache
+_MASKED = -5e3  # masks add -1e4 or less
 
 
 class Limits(NamedTuple):
@@ -25,8 +26,8 @@ class Limits(NamedTuple):
 
 # A difference beyond these goes to the oracle, so they trade time and never decide a finding. A fault of 1e-5
 # is 168 units of float32. docs/verdict.md has the healthy differences that they are set just above.
-_PRODUCTS = Limits(100, 8, 0.5)
-_OTHER = Limits(16, 2, 0.5)
+_PRODUCTS = Limits(150, 10, 0.5)
+_OTHER = Limits(32, 3, 1)
 _NARROW = Limits(4, 0.6, 0.15)
 _OUTLIER = 25  # times the rms: the worst element of healthy noise stays below this
 
@@ -141,10 +142,10 @@ def _finite(e: Array, a: Array) -> tuple[Array, Array] | None:
 
 
 def _typical_magnitude(array: Array) -> float:
-    """About the rms for a bell curve, but blind to huge elements such as an attention mask's."""
-    sample = np.abs(array.flat[np.random.default_rng(0).integers(array.size, size=1024)].astype(np.float64))
-    sample = np.sort(sample[(sample > 0) & (sample < np.inf)])
-    return float(min(8 * sample[sample.size // 10], 1.5 * sample[sample.size // 2])) if sample.size else 0.0
+    """The rms of a sample, kept from growing with a few huge elements or with an attention mask."""
+    sample = array.flat[np.random.default_rng(0).integers(array.size, size=1024)].astype(np.float64)
+    sample = np.abs(sample[(sample != 0) & (sample > _MASKED) & (sample < np.inf)])
+    return min(l2(sample) / math.sqrt(sample.size), 4 * float(np.median(sample))) if sample.size else 0.0
 
 
 @np.errstate(all="ignore")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from onnxcheck.findings import Note, Side, Symptom
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.judge.arbiter import Fault, Standing, arbitrate, outline
+from onnxcheck.judge.rounding import name_roundings
 from onnxcheck.judge.screen import distance, identical, pairs, rounds, screen, zero_flips
 from onnxcheck.numerics import tolerance
 from onnxcheck.numerics.dtypes import Array, is_float
@@ -90,6 +91,10 @@ class _Trial:
             emptiness := _emptiness(self.inputs, next(iter(self.results.values())))
         ):
             self.note("vacuous", f"the result is {emptiness} on these inputs, so the pass proves little")
+        if (self.unequal or self.judgement.symptom) and (
+            roundings := name_roundings(self.region, self.inputs, self.results)
+        ):
+            self.note("rounding", roundings)
         if self.judgement.zero_sign:
             self.note("zero-sign", "arithmetic gives a zero of the other sign")
         return None

@@ -180,7 +180,7 @@ def dot(
     """`multiply(a, b) + bias` for floats. `multiply` sums up to `terms` products into each result."""
     arithmetic = current()
     arithmetic.multiplied, typical = True, arithmetic.noise is not None
-    value, size_a, size_b = np.asarray(multiply(a.value, b.value)), a.magnitude, b.magnitude
+    value, size_a, size_b = multiply(a.value, b.value) * arithmetic.gain, a.magnitude, b.magnitude
     size, norm = np.asarray(multiply(size_a, size_b)), np.sqrt(multiply(size_a**2, size_b**2))
 
     error = np.zeros(())
@@ -201,6 +201,7 @@ def dot(
     unbounded = any(x and x.lo is not x.hi and np.isinf(x.radius).any() for x in (a, b, bias))
     accumulator = arithmetic.accumulator(a.dtype, narrow=arithmetic.fast_products)
     units = summation_units(terms, value, size, norm, [a.value, b.value], typical=typical)
+    units = units * (2 if arithmetic.lenient and not typical else 1)  # still far inside TOSA's limit
     underflow = terms * accumulator.smallest_normal * (accumulator.unit if accumulator.unit > 2.0**-24 else 1)
     result = Interval.around(value, error + units * accumulator.unit + underflow * (size > 0), a.dtype)
     return rounded(_overflowing(freed(result, unbounded & ~np.isfinite(error)), size, accumulator))

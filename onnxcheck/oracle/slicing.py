@@ -109,7 +109,7 @@ def _operand_axes(node: ir.Node, axis: int, opsets: Mapping[str, int]) -> list[A
         default = 1 if "Softmax" in op and opsets[""] < 13 else -1
         first: int = attributes["axis"].value if "axis" in attributes else default
         return [axis] * len(ranks) if axis + ranks[0] < first % ranks[0] else None
-    if op.startswith("Reduce") and attributes.get_int("keepdims", 1):
+    if op.startswith("Reduce") and attributes.get_int("keepdims") != 0:
         given = node.inputs[-1].const_value if len(ranks) > 1 and node.inputs[-1] else None
         reduced = given.numpy().tolist() if given else attributes.get_ints("axes", [])
         return [axis] if reduced and all((axis - each) % ranks[0] for each in reduced) else None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxcheck.numerics.interval import Interval
+from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import (
     axis_of,
@@ -18,7 +19,7 @@ from onnxcheck.oracle.bounds import (
     total,
     unspecified,
 )
-from onnxcheck.oracle.ops.elementwise import add, div, maximum, minimum, mul, number, sub
+from onnxcheck.oracle.ops.elementwise import add, div, is_short, maximum, minimum, mul, number, sub
 from onnxcheck.oracle.ops.logic import where
 from onnxcheck.oracle.ops.reductions import argmax, reduced_axes
 from onnxcheck.oracle.ops.transcendental import erf, exp, fitted, log, sigmoid, tanh
@@ -28,7 +29,12 @@ from onnxcheck.oracle.registry import kernel
 def parameter(value: float, like: Interval) -> Interval:
     """A float attribute or a constant of a formula, which a backend may round to the tensor's type."""
     held = number(value, like)
-    return held if value == np.array(value).astype(like.dtype) else rounded(held)
+    return held if not like.is_float or is_short(held) or _fits(value, like) else rounded(held)
+
+
+def _fits(value: float, like: Interval) -> bool:
+    native = current().format(like.dtype).unit <= 2 * unit_roundoff(like.dtype)
+    return native and value == float(np.array(value).astype(like.dtype))
 
 
 def _above(x: Interval, threshold: float) -> Interval:
@@ -114,7 +120,8 @@ def gelu(x: Interval, *, approximate: str = "none") -> Interval:
 
 @kernel("Softplus")
 def softplus(x: Interval) -> Interval:
-    return fitted(monotone(lambda v: np.logaddexp(v, 0), x), 0)
+    # As x + log(1 + exp(-x)), which OpenVINO uses, it cancels for negative x.
+    return fitted(monotone(lambda v: np.logaddexp(v, 0), x), 2.0**-22 * np.maximum(-x.lo, 0))
 
 
 @kernel("Softsign")

@@ -77,8 +77,8 @@ def _additive(function: Callable[..., Any], a: Interval, b: Interval) -> Interva
         return result
     if not current().fused:
         return rounded(result)
-    # Reassociated, or with a factor distributed over it, a sum errs in proportion to its terms.
-    return rounded(result, scale=np.minimum(a.magnitude, b.magnitude) * 4)
+    # Reassociated, or with a factor distributed over it, a sum rounds each of its terms as well.
+    return rounded(result, 2.5, scale=np.minimum(a.magnitude, b.magnitude) * 4)
 
 
 @kernel("Add", since=7)

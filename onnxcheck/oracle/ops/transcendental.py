@@ -46,9 +46,15 @@ def exp(x: Interval) -> Interval:
     result = approximate(monotone(np.exp, x), 6 + 4 * np.minimum(_size(x), 750))
     floor = 4 * float(np.finfo(np.float64 if x.dtype == np.float64 else np.float32).smallest_normal)
     result = hull(hull(result, number(floor, x), result.hi < floor), number(0, x), result.lo < floor)
-    # The same clamp overflows early.
-    largest = current().format(x.dtype).largest
-    return hull(result, number(np.inf, x), result.hi > largest / 2) if current().lenient else result
+    return _overflowing_early(result)
+
+
+def _overflowing_early(x: Interval) -> Interval:
+    """WGSL inherits the hyperbolic functions from exp(x) / 2, and a clamped argument has the same effect."""
+    if not current().lenient:
+        return x
+    infinity = Interval.of(np.copysign(np.inf, x.value), x.dtype)
+    return hull(x, infinity, x.magnitude > current().format(x.dtype).largest / 2)
 
 
 @kernel("Expm1")
@@ -120,12 +126,12 @@ def atan(x: Interval) -> Interval:
 
 @kernel("Sinh")
 def sinh(x: Interval) -> Interval:
-    return approximate(monotone(np.sinh, x), _RELATIVE + 4 * np.minimum(_size(x), 750), _ABSOLUTE)
+    return _overflowing_early(approximate(monotone(np.sinh, x), _RELATIVE + 4 * _size(x), _ABSOLUTE))
 
 
 @kernel("Cosh")
 def cosh(x: Interval) -> Interval:
-    return approximate(monotone(np.cosh, absolute(x)), _RELATIVE + 4 * np.minimum(_size(x), 750))
+    return _overflowing_early(approximate(monotone(np.cosh, absolute(x)), _RELATIVE + 4 * _size(x)))
 
 
 @kernel("Asinh")
