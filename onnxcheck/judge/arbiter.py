@@ -145,7 +145,8 @@ class _Oracle:
         rights, arithmetic = self.evaluated(tier)
         skipped = np.asarray(rights[index].free & bool(arithmetic.open_cases))
         if beyond:
-            skipped |= rights[index].radius < 2 * self.evaluated(beyond)[0][index].radius
+            coarser = unit_roundoff(got.dtype, tier.precision) / unit_roundoff(got.dtype, beyond.precision)
+            skipped |= rights[index].radius < math.sqrt(coarser) * self.evaluated(beyond)[0][index].radius
         return Errors.of(got, rights[index], self.draws(tier, index), skipped)
 
     def _value_fault(self, name: str, got: Array, index: int, tier: Tier) -> Fault | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxcheck.judge.screen import l2
+from onnxcheck.judge.screen import inner, l2
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 
@@ -49,7 +49,7 @@ class Errors:
     def excess(self) -> float:
         """Above 1 where chance cannot explain the ratio."""
         squares = self.noise**2
-        if not (fourth := float(np.vdot(squares, squares))):
+        if not (fourth := inner(squares, squares)):
             return 0.0
         count = squares.sum() ** 2 / fourth * self.shares.size / squares.size  # of the elements that matter
         return self.ratio / (2 + 10 / math.sqrt(count))
@@ -64,7 +64,7 @@ class Errors:
             np.nan_to_num(pattern.ravel()[self.places] / self.scale, posinf=0, neginf=0)
             for pattern in patterns
         )
-        return all(abs(np.vdot(self.shares, each)) <= limit * size * l2(each) for each in scaled)
+        return all(abs(inner(self.shares, each)) <= limit * size * l2(each) for each in scaled)
 
     def outliers(self) -> tuple[Array, Array]:
         """The flat indices of the elements that stand out from the noise, and what each was allowed."""

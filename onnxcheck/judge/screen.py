@@ -156,15 +156,15 @@ def measure(e: Array, a: Array, unit: float) -> Limits:
     worst = squares = bias = 0.0
     for one, other in _chunks(e, a):
         one, other = one.astype(working, copy=False), other.astype(working, copy=False)
-        if not np.isfinite(np.vdot(one, other)):
+        if not np.isfinite(inner(one, other)):
             if (kept := _finite(one, other)) is None:
                 return Limits(math.inf, math.inf, math.inf)
             one, other = kept
         scale = np.abs(one) + floor
         relative = (other - one) / scale
         worst = max(worst, float(np.abs(relative).max(initial=0)))
-        squares += float(np.vdot(relative, relative))
-        bias += float(np.vdot(relative, one / scale))
+        squares += inner(relative, relative)
+        bias += inner(relative, one / scale)
     count = max(e.size, 1)
     return Limits(worst / unit, math.sqrt(squares / count) / unit, abs(bias) / count / unit)
 
@@ -187,7 +187,7 @@ def _distance(e: Array | None, a: Array | None) -> float:
     error = norm = 0.0
     for one, other in _chunks(e, a):
         one, other = one.astype(wide), other.astype(wide)
-        if not np.isfinite(np.vdot(one, other)):
+        if not np.isfinite(inner(one, other)):
             if (kept := _finite(one, other)) is None:
                 return math.inf
             one, other = kept
@@ -195,9 +195,14 @@ def _distance(e: Array | None, a: Array | None) -> float:
     return error / norm if norm else float(error > 0)
 
 
+def inner(one: Array, other: Array) -> float:
+    """Not through BLAS, whose threads would spin against the workers."""
+    return float(np.einsum("i,i", one.ravel().conj(), other.ravel()).real)
+
+
 def l2(array: Array) -> float:
     """The L2 norm, even where the squares leave the range of float64."""
-    norm = math.sqrt(abs(np.vdot(array, array)))
+    norm = math.sqrt(inner(array, array))
     if 1e-140 < norm < math.inf or not 0 < (top := float(np.abs(array).max(initial=0))) < math.inf:
         return norm
     return top * l2(array / top)
