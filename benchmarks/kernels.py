@@ -21,14 +21,14 @@ from onnxcheck.custom_ops.reorder import reorder
 RANDOM = np.random.default_rng(0)
 
 
-def best_times(*actions, repeats=9):
-    """Takes turns, so that a busy machine slows both alike."""
+def best_times(*actions, repeats=15):
+    """Processor time, taken in turns so that a busy machine slows both alike. Each action uses one thread."""
     best = [float("inf")] * len(actions)
     for _ in range(repeats):
         for index, action in enumerate(actions):
-            start = time.perf_counter()
+            start = time.process_time()
             action()
-            best[index] = min(best[index], time.perf_counter() - start)
+            best[index] = min(best[index], time.process_time() - start)
     return best
 
 

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from onnxcheck.custom_ops.library import library_path
+import onnxcheck
 
 VECTORS = Path(__file__).parent / "data" / "vectors"
 HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnxcheck": 1, "test.ops": 7]>'
@@ -18,7 +18,7 @@ def session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    options.register_custom_ops_library(library_path())
+    options.register_custom_ops_library(onnxcheck.get_library_path())
     model = onnx.parser.parse_model(HEADER + model) if isinstance(model, str) else model
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]

@@ -31,7 +31,7 @@ def range_encode(
     if ending not in ("classic", "short"):
         raise InputError(f"`ending` must be classic or short, not {ending!r}")
     _check_cdf(cdf, data.shape, precision)
-    symbols, table, width = data.ravel(), cdf.ravel(), cdf.shape[-1]
+    symbols, table, width = _plain(data), _plain(cdf), cdf.shape[-1]
     words = np.empty(data.size + 1, np.uint16)  # a symbol writes at most one
     encode, low, size, count = _runner(_encode, data.size), 0, _FULL, 0
     for start, rows in _rows(cdf, data.shape):
@@ -112,7 +112,7 @@ def decode_prefix(encoded: Array, dims: Sequence[int], cdf: Array, precision: in
     _check_cdf(cdf, dims, precision)
     symbols = np.empty(math.prod(dims), np.int16)
     words = np.pad(encoded, (0, 4 + encoded.size % 2)).view(">u2").astype(np.uint16)  # ends in a zero word
-    table, width = cdf.ravel(), cdf.shape[-1]
+    table, width = _plain(cdf), cdf.shape[-1]
     # A table from each of the 2**precision values to its symbol, where it is no larger than the data.
     lookup = np.empty(0, np.uint16)
     if (cdf.size // width) << precision <= symbols.size:
@@ -204,6 +204,11 @@ def _rows(cdf: Array, dims: Sequence[int]) -> Iterator[tuple[int, Array]]:
     for chunk in np.nditer(rows, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=_CHUNK):
         yield start, np.array(chunk)
         start += chunk.size
+
+
+def _plain(array: Array) -> Array:
+    """A flat copy in the one form that the loops take: aligned, writable, and with no stated byte order."""
+    return array.astype(array.dtype.type, order="C").ravel()
 
 
 def _runner(loop: Callable[..., Any], symbols: int) -> Callable[..., Any]:

@@ -78,6 +78,7 @@ class Op:
         self, input_types: Sequence[MaybeType], attributes: Mapping[str, Any], count: int
     ) -> list[MaybeType]:
         """The types of a node's `count` outputs; None where they cannot be told."""
+        self._check_inputs(range(len(input_types)))  # a type may be unknown though the input is there
         if self._outputs is None:
             return [input_types[0] if input_types else None] * count
         types = self._stated_types(input_types, attributes)
@@ -120,7 +121,7 @@ class Op:
 
         return call
 
-    def _check_inputs(self, inputs: Sequence[Array | None]) -> None:
+    def _check_inputs(self, inputs: Sequence[object]) -> None:
         if self.max_inputs is not None and len(inputs) > self.max_inputs:
             raise InputError(f"{self.op_type} takes {self.max_inputs} inputs, but got {len(inputs)}")
         for index, parameter in enumerate(self._inputs):

@@ -15,7 +15,7 @@ Rounding = Literal["nearest", "down"]
 
 TYPES = {to_onnx(t): np.dtype(t) for t in (np.float32, ml_dtypes.bfloat16, np.int32, np.int8, np.uint8)}
 _TYPE_NAMES = "float32 (1), bfloat16 (16), int32 (6), int8 (3) or uint8 (2)"
-_CHUNK = 1 << 16  # elements converted at a time, so that the several passes over them hit the cache
+_CHUNK = 1 << 17  # elements converted at a time, so that the several passes over them hit the cache
 
 
 def _output_types(types: Sequence[MaybeType], attributes: Mapping[str, Any]) -> list[MaybeType]:

@@ -44,7 +44,9 @@ def test_output_types():
     attributes = {"dims": [1], "src_layout": "x", "dst_layout": "x"}
     assert lookup(DOMAIN, "Reorder").output_types([f16], attributes | {"to": 3}, 1) == [i8]
     with pytest.raises(InputError, match="the node has 2"):
-        lookup(DOMAIN, "RangeEncode").output_types([], {"precision": 1}, 2)
+        lookup(DOMAIN, "RangeEncode").output_types([None, None], {"precision": 1}, 2)
+    with pytest.raises(InputError, match="`x` is missing"):
+        lookup(DOMAIN, "Reorder").output_types([], attributes, 1)
 
 
 def test_a_direct_run_is_held_to_the_stated_types():

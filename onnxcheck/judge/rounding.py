@@ -1,0 +1,80 @@
+"""Names the rounding that each side of a quantised average pool follows, when they are one code apart."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.custom_ops.pooling import ROUNDINGS
+from onnxcheck.findings import Side
+from onnxcheck.graph.region import Region, attribute_values
+from onnxcheck.numerics.dtypes import Array
+from onnxcheck.oracle.evaluate import Value, right_values
+from onnxcheck.oracle.ops.quantized_pooling import Averages, averages
+from onnxcheck.oracle.registry import InvalidInputs, NoOracle
+
+# The first that fits is named, so the usual one comes first.
+_RULES: dict[str, Callable[[Array, Array], Array]] = {
+    "rounds halves to even (half_even)": ROUNDINGS["half_even"],
+    "multiplies by a float32 reciprocal and rounds (onednn)": ROUNDINGS["onednn"],
+    "truncates toward zero (eigen)": ROUNDINGS["eigen"],
+    "rounds halves away from zero": lambda sums, cells: np.trunc(sums / cells + np.copysign(0.5, sums)),
+    "rounds halves up": lambda sums, cells: np.floor(sums / cells + 0.5),
+    "rounds down": lambda sums, cells: np.floor(sums / cells),
+}
+_TIE = 0.01  # codes; well above float32's error in a usual window, and well below any other rule's
+
+
+def name_roundings(
+    region: Region, inputs: Mapping[str, Value], results: Mapping[Side, Sequence[Value]]
+) -> str:
+    """A sentence on the first output that is such an average, or "" if no known rule fits."""
+    for index, output in enumerate(region.outputs):
+        if (pool := _averages(output, region, inputs)) is not None:
+            rules = {side: next(_rules(pool, values[index]), None) for side, values in results.items()}
+            if len(rules) == 2 and rules["reference"] == rules["candidate"] is not None:
+                return f"in this quantised average, each side {rules['candidate']}"
+            if named := [f"the {side} {rule}" for side, rule in rules.items() if rule]:
+                return f"in this quantised average, {' and '.join(named)}"
+    return ""
+
+
+def _rules(pool: Averages, got: Value) -> Iterator[str]:
+    """The rules that give exactly these codes."""
+    if not isinstance(got, np.ndarray) or got.shape != pool.sums.shape or got.dtype.kind not in "iu":
+        return
+    limits = np.iinfo(got.dtype).min, np.iinfo(got.dtype).max
+    shifted = pool.sums + pool.cells * pool.zero
+    for name, rule in _RULES.items():  # the zero point is added before rounding, or after
+        either = rule(shifted, pool.cells), rule(pool.sums, pool.cells) + pool.zero
+        if any(((codes.clip(*limits) == got) | pool.disputed).all() for codes in either):
+            yield name
+    if ((np.abs((shifted / pool.cells).clip(*limits) - got) < 0.5 + _TIE) | pool.disputed).all():
+        yield "rounds to nearest, with ties left to float32 noise"
+
+
+def _averages(output: ir.Value, region: Region, inputs: Mapping[str, Value]) -> Averages | None:
+    """For a QLinear pool, or a float pool between DequantizeLinear and QuantizeLinear."""
+
+    def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+        node = value.producer() if value else None
+        return node if node and node.op_type in op_types and node in region.nodes else None
+
+    if pool := made_by(output, "QLinearAveragePool", "QLinearGlobalAveragePool"):
+        operands = list(pool.inputs)
+    elif (
+        (last := made_by(output, "QuantizeLinear"))
+        and (pool := made_by(last.inputs[0], "AveragePool", "GlobalAveragePool"))
+        and (first := made_by(pool.inputs[0], "DequantizeLinear"))
+    ):
+        operands = [*[*first.inputs, None][:3], *last.inputs[1:]]
+    else:
+        return None
+    present = [value for value in operands if value]
+    tapped = Region.carve(region.nodes, present, region.opsets)
+    try:
+        known: dict[Any, Any] = {None: None, **dict(zip(present, right_values(tapped, inputs), strict=True))}
+        return averages(*[known[value] for value in operands], **attribute_values(pool))
+    except (NoOracle, InvalidInputs):
+        return None
