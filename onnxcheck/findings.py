@@ -44,6 +44,25 @@ class Symptom(Struct, frozen=True, kw_only=True):
     relative_error: float | None = None  # L2 norm of the error over that of the right values; never NaN
 
 
+class Vertex(Struct, frozen=True):
+    """A box in the picture of a subgraph."""
+
+    role: Literal["input", "constant", "node", "output", "rest"]
+    name: str
+    label: str
+    reads: list[int] = []  # the positions of earlier vertices
+
+
+class ErrorMap(Struct, frozen=True, kw_only=True):
+    """Where in a tensor the errors lie. Of n bins along an axis, each spans ceil(size / n) indices."""
+
+    shape: list[int]
+    # The last axis above size 1 runs across, and the others down. A digit is the worst error in its cell: 9
+    # for the tensor's worst, 3 less for each factor of ten, and 0 for a thousandth of it or less.
+    grid: list[str]
+    shares: list[list[float]]  # for each axis, of the squared error in each bin
+
+
 class Finding(Symptom, frozen=True, kw_only=True):
     """A fault: its symptom, where it is, and what is known of its cause."""
 
@@ -55,6 +74,8 @@ class Finding(Symptom, frozen=True, kw_only=True):
     cause: str = ""
     workaround: dict[str, str] = {}  # "python" and "backend"; present only when it was run and worked
     excerpt: str = ""  # the first place as ONNX text
+    subgraph: list[Vertex] = []  # the same, to draw
+    error_map: ErrorMap | None = None  # of `output`
     remarks: list[str] = []
     reproducer: str | None = None
 

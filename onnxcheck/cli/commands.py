@@ -87,6 +87,7 @@ def check(
             reproducers=reproducers,
             anonymize=anonymize,
             shrink_budget=shrink_budget,
+            accumulated_errors=html is not None,
             progress=progress,
         )
     )
@@ -178,6 +179,7 @@ def run(
             timeout=timeout,
             custom_ops=custom_ops or (),
             shrink_budget=shrink_budget,
+            accumulated_errors=html is not None,
             progress=progress,
         )
         if output is not None and len(outputs) == report.samples:

@@ -47,11 +47,13 @@ def check(
     reproducers: StrPath | None = None,
     anonymize: bool = False,
     shrink_budget: float = defaults.SHRINK_BUDGET,
+    accumulated_errors: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Runs every region of a model on both backends, and says which are wrong, on which side, and why.
 
-    The arguments are the options of `onnxcheck check`. Raises `InputError` for bad input.
+    The arguments are the options of `onnxcheck check`; `--html` sets `accumulated_errors`, which takes one more
+    run on each side. Raises `InputError` for bad input.
     """
     started = time.monotonic()
     settings = Settings(
@@ -63,6 +65,7 @@ def check(
         reproducers=reproducers,
         anonymize=anonymize,
         shrink_budget=shrink_budget,
+        accumulated_errors=accumulated_errors,
         progress=progress,
     )
     with settings.workers(reference, candidate) as workers:
@@ -131,6 +134,7 @@ def run(
     timeout: float = defaults.TIMEOUT,
     custom_ops: Sequence[StrPath] = (),
     shrink_budget: float = defaults.SHRINK_BUDGET,
+    accumulated_errors: bool = False,
     progress: Progress | None = None,
 ) -> RunResult:
     """Runs an instrumented model, on the backends that it stores unless others are given."""
@@ -142,7 +146,11 @@ def run(
 
     started = time.monotonic()
     settings = Settings(
-        timeout=timeout, custom_ops=custom_ops, shrink_budget=shrink_budget, progress=progress
+        timeout=timeout,
+        custom_ops=custom_ops,
+        shrink_budget=shrink_budget,
+        accumulated_errors=accumulated_errors,
+        progress=progress,
     )
     stored = stored_plan(load(checked), settings)
     loaded, manifest = stored.loaded, stored.manifest

@@ -17,6 +17,7 @@ from onnxcheck.findings import Finding, Note, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.inputs.samples import Sample
+from onnxcheck.jobs.accumulation import accumulated_errors
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.range_coders import check_range_coders
 from onnxcheck.jobs.regions import Refused, RegionPass, Stop, Trace
@@ -40,6 +41,8 @@ class Inspection:
         self._note_backends()
         try:
             if finished := self._check_regions(samples):
+                if self.settings.accumulated_errors:
+                    self._accumulate(samples)
                 self.untouched.check(samples)
                 check_range_coders(self.engine.plan, samples, self.regions)
             self.untouched.settle_hosted_nodes()
@@ -68,6 +71,14 @@ class Inspection:
                 self.ledger.not_checked.append(f"the rest of the model: {error}")
                 return False
         return True
+
+    def _accumulate(self, samples: Sequence[Sample]) -> None:
+        if any(incident.symptom.kind == "timeout" for incident in self._incidents()):
+            return  # it would hang again
+        for number, (sample, trace) in enumerate(zip(samples, self.regions.traces, strict=True)):
+            self.settings.tell("accumulated errors", number, len(samples))
+            errors = accumulated_errors(self.engine, self.pair, sample.feeds, trace)
+            self.ledger.measure("accumulated_error", errors)
 
     def _incidents(self) -> list[Incident]:
         return [*self.regions.incidents.values(), *self.untouched.incidents]

@@ -1,6 +1,10 @@
 """What is known of each node so far, over all samples and loop iterations."""
 
+import math
 from collections.abc import Iterable
+from typing import Literal
+
+import onnx_ir as ir
 
 from onnxcheck.findings import Finding, NodeResult, Note, Status, Verdict
 from onnxcheck.graph.load import Loaded
@@ -20,6 +24,7 @@ class Ledger:
         self._statuses: dict[str, tuple[Status, str]] = {}
         self._notes: dict[tuple[str, str], dict[str, None]] = {}
         self._proved: set[str] = set()  # passed, and not vacuously
+        self._errors: dict[ir.Node | None, dict[str, float]] = {}
         self.not_checked: list[str] = []
 
     def mark(self, names: Iterable[str], status: Status, reason: str = "") -> None:
@@ -46,6 +51,14 @@ class Ledger:
             self.prove(names)
         self.mark(names, assessment.status, assessment.reason)
 
+    def measure(
+        self, field: Literal["local_error", "accumulated_error"], errors: Iterable[tuple[ir.Value, float]]
+    ) -> None:
+        """A node keeps the worst error of its outputs."""
+        for value, error in errors:
+            known = self._errors.setdefault(value.producer(), {})
+            known[field] = max(known.get(field, 0.0), error)
+
     def has_run(self, name: str) -> bool:
         return name in self._statuses
 
@@ -65,7 +78,10 @@ class Ledger:
             name = name_of(node)
             status, reason = self._statuses.get(name, ("unreached", ""))
             status = "constant" if any(map(is_constant, node.outputs)) else status
-            results[name] = NodeResult(name=name, op_type=node.op_type, status=status, reason=reason)
+            errors = {field: float(x) for field, x in self._errors.get(node, {}).items() if x < math.inf}
+            results[name] = NodeResult(
+                name=name, op_type=node.op_type, status=status, reason=reason, **errors
+            )
         for name, (op_type, inlined) in self._loaded.calls.items():
             status = min((results[x].status for x in inlined if x in results), key=_rank, default="unreached")
             results[name] = NodeResult(name=name, op_type=op_type, status=status)

@@ -21,6 +21,7 @@ from onnxcheck.graph.region import Region, attribute_values, name_of
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.assess import Assessment, assess
+from onnxcheck.judge.screen import distance
 from onnxcheck.judge.verdict import Policy
 from onnxcheck.localize.incident import Incident
 from onnxcheck.localize.non_finite import NonFiniteWatch
@@ -42,9 +43,8 @@ class Trace:
     """What one sample leaves behind for the run of the untouched model."""
 
     outputs: list[Value] = field(default_factory=list)
-    once: dict[Step, list[list[Value]]] = field(
-        default_factory=dict
-    )  # results of random ops and Python kernels
+    # The results of random ops and Python kernels, for each time that they ran.
+    once: dict[Step, list[list[Value]]] = field(default_factory=dict)
     differences: dict[Step, list[float]] = field(default_factory=dict)  # accepted, for each output
     zero_signs: dict[Step, Symptom] = field(default_factory=dict)
 
@@ -59,28 +59,45 @@ class RegionPass:
         self._room = _KEPT_BYTES
 
     def visit(self, step: Step, inputs: dict[str, Value]) -> Result:
-        values = self._check(step, inputs) if step.role == "checked" else self._run_once(step, inputs)
+        checked = step.role == "checked"
+        values = self._check(step, step.region, inputs) if checked else self._run_once(step, inputs)
         for note in self._non_finite.look(step, inputs, values):
             self.ledger.note(note)
         if self.settings.fail_fast and (self.incidents or self.coarse):
             raise Stop("--fail-fast stopped at the first finding")
         return Result(values, values)
 
-    def _check(self, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
-        region, trace = step.region, self.traces[-1]
-        result = assess(self.pair.observe(region, inputs, keep=True), self.policy)
+    def _check(self, step: Step, region: Region, inputs: Mapping[str, Value]) -> list[Value]:
+        """`region` is the step's, or one node of it."""
+        trace, intact = self.traces[-1], region is step.region
+        result = assess(seen := self.pair.observe(region, inputs, keep=True), self.policy)
+        if len(region.nodes) > 1 and result.status in ("unsupported", "unjudged", "refused") and seen.failed:
+            return self._check_each_node(step, inputs)
         if result.status == "refused":
             raise Refused(f"the reference cannot run {_describe(region)}: {result.reason}")
         self.ledger.record(region, result)
+        if result.judgement and isinstance(seen.expected, Outputs) and isinstance(seen.actual, Outputs):
+            errors = result.judgement.differences
+            if not self.policy.screen:  # then the judge saw the candidate alone
+                errors = list(map(distance, seen.expected.values, seen.actual.values))
+            self.ledger.measure("local_error", zip(region.outputs, errors, strict=True))
         if result.symptom:
             self._report(region, inputs, result.symptom, result)
-        elif result.judgement:
+        elif result.judgement and intact:
             trace.differences[step] = result.judgement.differences
             if result.judgement.zero_sign:
                 trace.zero_signs[step] = result.judgement.zero_sign
         if result.values is None:
             raise Stop(f"no backend gave a result for {_describe(region)}, so what follows it did not run")
         return as_declared(region, result.values)
+
+    def _check_each_node(self, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
+        """So that one op which a backend declines does not take its neighbours along."""
+        known = dict(inputs)
+        for part in step.region.single_nodes:
+            given = {name_of(value): known[name_of(value)] for value in part.inputs}
+            known.update(zip(map(name_of, part.outputs), self._check(step, part, given), strict=True))
+        return [known[name_of(value)] for value in step.region.outputs]
 
     def _run_once(self, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
         region = step.region
@@ -135,7 +152,7 @@ class RegionPass:
             self.incidents[region] = Incident(region, self._keep(inputs), symptom, sample)
 
     def _keep(self, inputs: Mapping[str, Value] | None) -> Mapping[str, Value] | None:
-        size = sum(array.nbytes for array in (inputs or {}).values())
+        size = sum(getattr(array, "nbytes", 0) for array in (inputs or {}).values())
         if size > self._room:
             return None
         self._room -= size
@@ -145,12 +162,10 @@ class RegionPass:
 def as_declared(region: Region, values: Sequence[Value]) -> list[Value]:
     """A wrong type is a finding of its own. The regions that follow still need the right one."""
     return [
-        data if value.dtype is None or data.dtype == value.dtype.numpy() else data.astype(value.dtype.numpy())
+        data.astype(value.dtype.numpy(), copy=False) if isinstance(data, np.ndarray) and value.dtype else data
         for value, data in zip(region.outputs, values, strict=True)
     ]
 
 
 def _describe(region: Region) -> str:
-    last = region.nodes[-1]
-    before = f" and the {len(region.nodes) - 1} before it" if len(region.nodes) > 1 else ""
-    return f"the {last.op_type} node {last.name!r}{before}"
+    return f"the {region.nodes[-1].op_type} node {region.nodes[-1].name!r}"

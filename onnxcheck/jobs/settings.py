@@ -31,6 +31,7 @@ class Settings:
     reproducers: StrPath | None = None
     anonymize: bool = False
     shrink_budget: float = defaults.SHRINK_BUDGET
+    accumulated_errors: bool = False
     progress: Progress | None = None
 
     def __post_init__(self) -> None:

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from onnxcheck.backends.pair import Pair
+from onnxcheck.backends.pair import Pair, run_region
 from onnxcheck.backends.spec import Spec
-from onnxcheck.findings import Finding
+from onnxcheck.backends.worker import Outputs
+from onnxcheck.findings import ErrorMap, Finding
 from onnxcheck.graph.region import Region
 from onnxcheck.judge.assess import Assessment
 from onnxcheck.judge.verdict import Policy
 from onnxcheck.localize.cure import Cure, find_cure
 from onnxcheck.localize.excerpt import excerpt
 from onnxcheck.localize.incident import Incident
+from onnxcheck.localize.pictures import error_map, subgraph
 from onnxcheck.localize.reproducer import write_reproducer
 from onnxcheck.localize.shrink import fewer_nodes
 from onnxcheck.localize.specimen import Specimen
@@ -97,6 +99,8 @@ class Explainer:
         finding = replace(
             finding, places=places, nodes=list(dict.fromkeys(x for place in places for x in place))
         )
+        if study and finding.kind in ("value", "special"):
+            finding = replace(finding, error_map=_error_map(study, finding.output))
         if self.reproducers is None or study is None:
             return finding
         study.trials.deadline = deadline
@@ -166,8 +170,20 @@ def _finding(study: _Study) -> Finding:
         cause=cure.cause,
         workaround=_workaround(study.trials.suspect.spec, cure.options),
         excerpt=excerpt(specimen),
+        subgraph=subgraph(specimen.region, specimen.inputs),
         remarks=study.remarks,
     )
+
+
+def _error_map(study: _Study, output: str) -> ErrorMap | None:
+    specimen, trials = study.specimen, study.trials
+    if output not in specimen.outputs or (right := trials.right_values(specimen)) is None:
+        return None
+    [got], index = (
+        run_region([trials.suspect], specimen.region, specimen.inputs),
+        specimen.outputs.index(output),
+    )
+    return error_map(right[index], got.values[index]) if isinstance(got, Outputs) else None
 
 
 def _workaround(spec: Spec, options: Mapping[str, str]) -> dict[str, str]:

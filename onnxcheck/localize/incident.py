@@ -9,6 +9,7 @@ import msgspec
 from onnxcheck.backends.base import Value
 from onnxcheck.findings import Finding, Symptom
 from onnxcheck.graph.region import Region
+from onnxcheck.localize.pictures import subgraph
 
 
 @dataclass(frozen=True)
@@ -28,5 +29,7 @@ class Incident:
             "nodes": names,
             "places": [names],
             "op_types": [node.op_type for node in nodes],
+            "sample": self.sample,
+            "subgraph": subgraph(self.region, self.inputs or {}),
         }
-        return Finding(**msgspec.structs.asdict(self.symptom) | fields | {"sample": self.sample} | known)
+        return Finding(**msgspec.structs.asdict(self.symptom) | fields | known)
