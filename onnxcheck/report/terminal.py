@@ -77,13 +77,8 @@ def _summary(report: Report, verbose: bool) -> Iterator[Text]:
             "--reproducers DIR writes a bug report for each finding; --anonymize hides names and weights",
             "dim",
         )
-    outcome = {
-        "pass": "no findings",
-        "fail": words.count(len(report.findings), "finding"),
-        "inconclusive": "too little was proved",
-    }[report.verdict]
     yield line(
         report.verdict,
         _VERDICT_STYLES[report.verdict],
-        f": {outcome}. {words.coverage(report)}. {report.seconds:.1f} s",
+        f": {words.outcome(report)}. {words.coverage(report)}. {report.seconds:.1f} s",
     )

@@ -92,6 +92,14 @@ def finding_text(finding: Finding, report: Report) -> str:
     return "\n".join(printable(f"{label}: {text}") for label, text in rows)
 
 
+def outcome(report: Report) -> str:
+    return {
+        "pass": "no findings",
+        "fail": count(len(report.findings), "finding"),
+        "inconclusive": "too little was proved",
+    }[report.verdict]
+
+
 def coverage(report: Report) -> str:
     statuses = Counter(node.status for node in report.nodes if node.status != "constant")
     samples = f" on {count(report.samples, 'sample')}" if report.samples > 1 else ""
