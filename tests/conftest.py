@@ -3,7 +3,7 @@ from pathlib import Path
 
 from hypothesis import settings
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", OPENBLAS_NUM_THREADS="1")
 # So that the command line finds the faulty backend too.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])

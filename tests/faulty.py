@@ -58,13 +58,16 @@ DAMAGE = {function.__name__: function for function in (scale, element, float16, 
 
 
 class FaultySession(Session):
-    def __init__(self, inner, fault):
-        self.inner, self.fault = inner, fault
+    def __init__(self, inner, fault, marker):
+        self.inner, self.fault, self.marker = inner, fault, marker and Path(marker)
 
     def run(self, feeds):
         if self.fault == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
-        if self.fault == "hang":
+        if self.fault == "hang" and not (self.marker and self.marker.exists()):
+            if self.marker:  # hangs only once, and tells who it is
+                self.marker.with_suffix(".new").write_text(str(os.getpid()))
+                self.marker.with_suffix(".new").rename(self.marker)
             time.sleep(3600)
         return self.inner.run(feeds)
 
@@ -94,7 +97,8 @@ class OpaqueBackend(Backend):
                 shift_window(node)
             elif self.fault in DAMAGE:
                 self.damage(model, graph, node)
-        return FaultySession(self.inner.load(model.SerializeToString()), self.fault if victims else None)
+        inner = self.inner.load(model.SerializeToString())
+        return FaultySession(inner, self.fault if victims else None, self.options.get("marker"))
 
     def hits(self, graph, node):
         named = node.name in self.options.get("node", "").split("+") and node.name

@@ -1,16 +1,20 @@
 """What many tests share."""
 
+import json
 import os
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx.parser
 import onnxruntime as ort
 import pytest
 
 import onnxcheck
+from onnxcheck.backends.spec import Spec
+from onnxcheck.backends.worker import Job, Outputs, Worker
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -75,3 +79,26 @@ def real_model(name):
 @cache
 def _backends():
     return {backend.name: backend for backend in onnxcheck.list_backends()}
+
+
+def live_case(name):
+    """A folder of data/cases and its labels. Skips if this release of the runtime has fixed the fault."""
+    folder = DATA / "cases" / name
+    case = json.loads((folder / "case.json").read_text())
+    need_backend(case["reference"]), need_backend(case["candidate"])
+    if case["culprits"]:
+        # Whole and in a worker, since some of these faults kill the process.
+        with Worker(Spec.parse(case[case["wrong_side"]])) as worker:
+            got = worker.run(
+                Job(lambda: folder / "model.onnx", dict(np.load(folder / "inputs.npz")), whole=True)
+            )
+        right = np.load(folder / "right.npz").values()
+        if isinstance(got, Outputs) and all(map(_agree, got.values, right)):
+            pytest.skip("the runtime has fixed this fault")
+    return folder, case
+
+
+def _agree(got, right):
+    if got.shape != right.shape or got.dtype.kind != "f":
+        return np.array_equal(got, right)
+    return np.allclose(got, right, rtol=1e-4, atol=0) and np.array_equal(np.signbit(got), np.signbit(right))

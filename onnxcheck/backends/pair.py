@@ -6,7 +6,7 @@ from functools import cache
 
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.program import Scratch
-from onnxcheck.backends.worker import Job, Outcome, Worker
+from onnxcheck.backends.worker import Failure, Job, Outcome, Worker
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import fits
 
@@ -17,6 +17,10 @@ class Observation:
     inputs: Mapping[str, Value]
     expected: Outcome
     actual: Outcome
+
+    @property
+    def failed(self) -> bool:
+        return isinstance(self.expected, Failure) or isinstance(self.actual, Failure)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The command line: parses arguments, calls one job, and chooses the exit code."""
 
+import os
 import signal
 import sys
 import traceback
@@ -10,6 +11,8 @@ BAD_INPUT, BUG, INTERRUPTED = 2, 4, 130
 
 
 def main() -> None:
+    # The workers need the other cores, and BLAS threads that compete with them spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from onnxcheck.cli.commands import app

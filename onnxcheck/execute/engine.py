@@ -1,5 +1,6 @@
 """Runs an instrumented model in ONNX Runtime, and calls back for each step."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,9 +48,7 @@ class Engine:
                 enable_fallback=False,
             )
         except Exception as error:
-            raise InputError(
-                f"onnxruntime {ort.__version__} cannot load it: {one_line(str(error))}"
-            ) from error
+            raise InputError(_refusal(one_line(str(error)))) from error
 
     def run(self, feeds: Mapping[str, Value], visit: Visit, interrupt: Callable[[], None]) -> list[Value]:
         """What `visit` raises ends the run and is raised here. On Ctrl-C, `interrupt` must unblock `visit`."""
@@ -82,6 +81,14 @@ class Engine:
                 raised.append(error)
                 interrupt()
                 raise
+
+
+def _refusal(message: str) -> str:
+    runtime = f"onnxruntime {ort.__version__}"
+    if opsets := re.search(r"Opset (\d+) is under development.*domain (\S+) is till opset (\d+)", message):
+        used, domain, latest = opsets.groups()
+        return f"its {domain} opset {used} is newer than {runtime} runs; export it at opset {latest} or below"
+    return f"{runtime} cannot load it: {message}"
 
 
 def _fill_weights(proto: onnx.ModelProto, plan: Plan) -> None:

@@ -1,5 +1,6 @@
 """Turns a file into a ModelProto, or says exactly why it is not one."""
 
+import re
 from pathlib import Path
 
 import onnx
@@ -9,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnxcheck.errors import InputError
 
 _PROTOBUF_LIMIT = 2**31
+_TEXT = re.compile(rb"(\s|#.*\n)*<\s*ir_version")
 
 
 def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
@@ -25,7 +27,7 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
         raise InputError("the file is empty")
     if data.startswith(b"version https://git-lfs"):
         raise InputError("it is a Git LFS pointer, not the model; fetch that with `git lfs pull`")
-    if path.suffix.lower() in (".onnxtxt", ".onnxtext", ".txt") or data[:200].lstrip().startswith(b"<ir_"):
+    if path.suffix.lower() in (".onnxtxt", ".onnxtext", ".txt") or _TEXT.match(data):
         return _parse_text(data), False
     try:
         proto = onnx.load_model_from_string(data)

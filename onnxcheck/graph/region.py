@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -40,6 +41,14 @@ class Region:
     def whole(cls, model: ir.Model) -> "Region":
         """All of a model's main graph."""
         return cls.carve(list(model.graph), model.graph.outputs, model.opset_imports)
+
+    @cached_property
+    def single_nodes(self) -> list["Region"]:
+        needed = {*self.outputs, *(value for node in self.nodes for value in operands(node))}
+        return [
+            Region.carve([node], filter(needed.__contains__, node.outputs), self.opsets)
+            for node in self.nodes
+        ]
 
     @property
     def node_names(self) -> list[str]:

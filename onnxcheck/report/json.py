@@ -10,7 +10,8 @@ from onnxcheck.findings import REPORT_VERSION, Report
 
 
 def render(report: Report) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
+    """The hook takes NumPy's floats."""
+    return msgspec.json.format(msgspec.json.encode(report, enc_hook=float), indent=2) + b"\n"
 
 
 def load_report(path: StrPath) -> Report:
