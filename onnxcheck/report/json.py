@@ -9,6 +9,12 @@ from onnxcheck.files import StrPath
 from onnxcheck.findings import REPORT_VERSION, Report
 
 
+class _Versioned(msgspec.Struct):
+    """All that a report of any release is sure to have."""
+
+    format_version: int = REPORT_VERSION
+
+
 def render(report: Report) -> bytes:
     """The hook takes NumPy's floats."""
     return msgspec.json.format(msgspec.json.encode(report, enc_hook=float), indent=2) + b"\n"
@@ -17,11 +23,9 @@ def render(report: Report) -> bytes:
 def load_report(path: StrPath) -> Report:
     """Reads what `--json` wrote, in this release or an earlier one."""
     try:
-        report = msgspec.json.decode(Path(path).read_bytes(), type=Report)
-    except (OSError, msgspec.DecodeError) as error:
+        text = Path(path).read_bytes()
+        if (version := msgspec.json.decode(text, type=_Versioned).format_version) > REPORT_VERSION:
+            raise InputError(f"{path} has format version {version}, from a newer release of onnxcheck")
+        return msgspec.json.decode(text, type=Report)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"cannot read the report {path}: {error}") from error
-    if report.format_version > REPORT_VERSION:
-        raise InputError(
-            f"{path} has format version {report.format_version}, from a newer release of onnxcheck"
-        )
-    return report

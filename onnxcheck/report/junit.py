@@ -2,7 +2,7 @@
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from onnxcheck.findings import Report
+from onnxcheck.findings import Finding, Report
 from onnxcheck.report import words
 from onnxcheck.report.words import printable
 
@@ -12,16 +12,20 @@ def render(report: Report) -> bytes:
     for name in ("reference", "candidate"):
         suite.add_property(name, printable(getattr(report, name)))
     blamed = {name: finding for finding in reversed(report.findings) for name in finding.nodes}
-    cases = []
+    cases, shown = [], set()
     for node in report.nodes:
         if node.status == "constant":
             continue
         cases.append(case := TestCase(printable(node.name), printable(node.op_type)))
         if finding := blamed.get(node.name):
-            case.result = [failure := Failure(printable(words.headline(finding)), finding.kind)]
-            failure.text = words.finding_text(finding, report)
+            case.result = [_failure(finding, report)]
+            shown.add(id(finding))
         elif node.status != "pass":
             case.result = [Skipped(printable(f"{node.status} {node.reason}".strip()))]
+    for number, finding in enumerate(report.findings, 1):
+        if id(finding) not in shown:  # one that blames no node must fail the suite too
+            cases.append(case := TestCase(f"finding {number}", "onnxcheck"))
+            case.result = [_failure(finding, report)]
     if report.verdict == "inconclusive":  # a suite of skips would look green
         cases.append(case := TestCase("verdict", "onnxcheck"))
         case.result = [Error(printable(f"inconclusive; not checked: {'; '.join(words.gaps(report))}"))]
@@ -30,3 +34,9 @@ def render(report: Report) -> bytes:
     xml.add_testsuite(suite)
     xml.update_statistics()
     return xml.tostring()
+
+
+def _failure(finding: Finding, report: Report) -> Failure:
+    failure = Failure(printable(words.headline(finding)), finding.kind)
+    failure.text = words.finding_text(finding, report)
+    return failure

@@ -18,7 +18,7 @@ def render(report: Report, *, verbose: bool = False) -> Text:
 
 def line(label: str, style: str, text: str = "") -> Text:
     """Never markup: `text` may come from a model."""
-    return Text.assemble((label, style), words.printable(text))
+    return Text.assemble((words.printable(label), style), words.printable(text))
 
 
 def _lines(report: Report, verbose: bool) -> Iterator[Text]:
