@@ -8,7 +8,7 @@ from onnxcheck.backends.base import Value
 from onnxcheck.backends.program import Scratch
 from onnxcheck.backends.worker import Failure, Job, Outcome, Worker
 from onnxcheck.graph.region import Region, name_of
-from onnxcheck.graph.save import fits
+from onnxcheck.graph.save import fitting_shape
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def run_region(
 ) -> list[Outcome]:
     """Runs on all the workers at the same time. With `keep`, they may hold on to the session."""
     feeds = {name_of(value): inputs[name_of(value)] for value in region.inputs}
-    key = (region, *(fits(value, feeds[name_of(value)]) for value in region.inputs)) if keep else None
+    key = (region, *(str(fitting_shape(x, feeds[name_of(x)])) for x in region.inputs)) if keep else None
     with Scratch() as scratch:
         job = Job(cache(lambda: scratch.of_region(region, feeds)), feeds, key)
         for worker in workers:

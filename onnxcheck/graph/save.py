@@ -46,7 +46,7 @@ def region_skeleton(region: Region, feeds: Mapping[str, Any] | None = None) -> o
     for node in region.nodes:
         serde.serialize_node_into(graph.node.add(), node)
     for value in region.inputs:
-        shape = value.shape if feeds is None or fits(value, feeds[name_of(value)]) else None
+        shape = value.shape if feeds is None else fitting_shape(value, feeds[name_of(value)])
         declare(graph.input.add(), value, shape)
     for value in region.outputs:
         declare(graph.output.add(), value, None)
@@ -62,6 +62,13 @@ def region_proto(region: Region, feeds: Mapping[str, Any] | None = None) -> onnx
         serde.serialize_tensor_into(tensor, value.const_value)
         tensor.name = name_of(value)
     return proto
+
+
+def fitting_shape(value: ir.Value, data: Any) -> ir.Shape | None:
+    """At least the rank: OpenVINO needs it, and in the whole model infers it where ONNX cannot."""
+    if not isinstance(data, np.ndarray) or (value.shape is not None and fits(value, data)):
+        return value.shape
+    return ir.Shape([None] * data.ndim)
 
 
 def fits(value: ir.Value, data: Any) -> bool:
