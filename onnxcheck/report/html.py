@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from importlib.resources import files
@@ -30,6 +31,7 @@ def render(report: Report) -> bytes:
     script = (files("onnxcheck.report") / "templates/report.js").read_text("utf-8")
     page = environment.get_template("report.html").render(
         report=report,
+        nodes=[node for node in report.nodes if node.status != "constant"],
         matrix=_matrix(report.cases),
         statuses=get_args(CaseStatus),
         failures=_FAILURES,
@@ -44,8 +46,11 @@ def _printable(value: Any) -> Any:
 
 
 def _table_data(records: Sequence[msgspec.Struct]) -> dict[str, Any]:
-    """A column for each field that any record fills."""
-    rows = [msgspec.structs.asdict(record) for record in records]
+    """Numbered rows, with a column for each field that any record fills."""
+    rows = [{"#": number, **msgspec.structs.asdict(record)} for number, record in enumerate(records, 1)]
+    for row in rows:
+        if "impact" in row and row["impact"] is None:  # not finite, which JSON cannot say
+            row["impact"] = sys.float_info.max
     columns = [field for field in rows[0] if any(row[field] not in (None, "", []) for row in rows)]
     return {"columns": columns, "rows": [[_cell(row[field]) for field in columns] for row in rows]}
 

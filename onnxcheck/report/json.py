@@ -1,6 +1,7 @@
 """The report as JSON."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -17,7 +18,17 @@ class _Versioned(msgspec.Struct):
 
 def render(report: Report) -> bytes:
     """The hook takes NumPy's floats."""
-    return msgspec.json.format(msgspec.json.encode(report, enc_hook=float), indent=2) + b"\n"
+    data = _as_unicode(msgspec.to_builtins(report, enc_hook=float))
+    return msgspec.json.format(msgspec.json.encode(data), indent=2) + b"\n"
+
+
+def _as_unicode(data: Any) -> Any:
+    """A path need not be UTF-8, and JSON must be."""
+    if isinstance(data, dict):
+        return {key: _as_unicode(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(_as_unicode, data))
+    return data.encode(errors="backslashreplace").decode() if isinstance(data, str) else data
 
 
 def load_report(path: StrPath) -> Report:
