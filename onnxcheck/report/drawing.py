@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from onnxcheck.findings import Vertex
@@ -86,3 +87,14 @@ def chart(*series: Sequence[float | None]) -> Chart | None:
         for errors in series
     ]
     return Chart([*ticks, ("0", 100)], points)
+
+
+def bands(statuses: Sequence[str], wanted: Container[str]) -> str:
+    """An SVG path over the chart, which covers each run of nodes with a wanted status."""
+    path, left = "", 0.0
+    for covered, run in groupby(status in wanted for status in statuses):
+        right = left + 100 * len(list(run)) / len(statuses)
+        if covered:
+            path += f"M{left:.6g},0H{right:.6g}V100H{left:.6g}z"
+        left = right
+    return path

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, cli, model, unavailable
 from report_samples import HOSTILE_NAMES, failing, named, node, report_of
 
-from onnxcheck.findings import Site
+from onnxcheck.findings import CaseResult, Site
 from onnxcheck.report import html
 from onnxcheck.report.words import printable
 
@@ -174,3 +174,13 @@ def test_the_page_follows_the_colour_scheme(visit):
     background = "getComputedStyle(document.body).backgroundColor"
     light, dark = (visit(failing(), color_scheme=x).evaluate(background) for x in ("light", "dark"))
     assert light == "rgb(255, 255, 255)" != dark
+
+
+@pytest.mark.parametrize("op", ["Relu", HOSTILE_NAMES[1]])
+def test_a_cell_of_the_matrix_leads_to_its_cases(visit, op):
+    kinds = [("Abs", "int8", "pass"), (op, "int8", "pass"), (op, "int8", "crash"), (op, "float16", "pass")]
+    cases = [CaseResult(id=f"c{n}", op_type=x, dtype=y, status=z) for n, (x, y, z) in enumerate(kinds)]
+    page = visit(report_of(verdict="fail", job="conformance", cases=cases))
+    assert page.locator("#matrix tbody th").all_inner_texts() == [op, "Abs"]
+    page.get_by_text("✗ 1/2").click()
+    assert names(page, "cases") == ["c2", "c1"]

@@ -108,3 +108,7 @@ def test_the_chart_puts_errors_on_their_ticks_and_zero_below_all():
 @given(st.lists(st.floats(0, allow_infinity=False), min_size=1))
 def test_any_error_stays_inside_the_chart(errors):
     assert all(0 <= y <= 100 for _, y in drawing.chart(errors).series[0])
+
+
+def test_a_band_covers_a_run_of_nodes():
+    assert drawing.bands(["pass", "fail", "fail", "pass"], ["fail"]) == "M25,0H75V100H25z"
