@@ -74,7 +74,7 @@ class Interval:
 
     @property
     def is_exact(self) -> bool:
-        return self.lo is self.hi or np.array_equal(self.lo, self.hi, equal_nan=self.is_float)
+        return self.lo is self.hi or not (self.lo < self.hi).any()
 
     @property
     def magnitude(self) -> Array:
@@ -88,7 +88,9 @@ class Interval:
         if self.lo is self.hi:
             return np.zeros(self.shape)
         value = self.value.astype(np.float64, copy=False)
-        radius = np.fmax(self.hi - value, value - self.lo)
+        radius = np.asarray(np.fmax(self.hi - value, value - self.lo))
+        if self.is_float and radius.max(initial=0) < np.inf:
+            return radius
         return np.where(self.free, np.inf, np.where(np.isnan(radius), 0, radius))
 
     @property
@@ -101,10 +103,12 @@ class Interval:
     def widened(self, radius: ArrayLike) -> Interval:
         """Infinities and NaN stay as they are. A finite element with a radius that is not becomes free."""
         radius = np.asarray(radius)
-        if not np.isfinite(radius).all():
+        if not (plain := 0 <= radius.min(initial=0) <= radius.max(initial=0) < np.inf):
             radius = np.where(np.isfinite(self.value), radius, 0)
-        # Subtracting on both sides keeps the sign of an exact zero.
-        return Interval.between(self.value, self.lo - radius, -(-self.hi - radius), self.dtype)
+        lo, hi = self.lo - radius, -(-self.hi - radius)  # subtracting keeps the sign of an exact zero
+        if plain and self.is_float and self.ndim and lo.shape == self.shape:
+            return Interval(self.value, lo, hi, self.dtype)
+        return Interval.between(self.value, lo, hi, self.dtype)
 
     def contains(self, array: Array) -> Array:
         """Whether each element of a result of the same shape is acceptable."""

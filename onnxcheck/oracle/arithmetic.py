@@ -17,6 +17,7 @@ class Arithmetic:
     lenient: bool = False  # allow what published limits allow, not only good practice
     fast_products: bool = False  # allow narrow accumulators and Winograd convolutions
     noise: np.random.Generator | None = None  # if set, each node's result is one draw of typical rounding
+    values_only: bool = False  # the bounds will not be read, so the costly ones are left out
     gain: float = 1.0  # multiplies every dot product, to show what a wrong factor would look like
     fused: bool = False  # the region has several nodes, which a backend may reassociate
 

@@ -133,14 +133,14 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
     Underflow and overflow are allowed but not required, since a backend may hold more precision. Integers
     pass through.
     """
-    if not x.is_float:
-        return x
     arithmetic = current()
+    if not x.is_float or arithmetic.values_only:
+        return x
     held, magnitude = arithmetic.format(x.dtype), x.magnitude
     # Flushing to zero is common in float32, but in float16 it loses values that matter.
     flushes = arithmetic.lenient or held.smallest_normal < 1e-30
     underflow = held.smallest_normal * (1 if flushes else held.unit)
-    radius = magnitude * np.multiply(units, held.unit) + underflow * (magnitude > 0)
+    radius = magnitude * np.multiply(units, held.unit) + np.where(magnitude > 0, underflow, 0)
     if scale is not None:
         radius = radius + np.multiply(scale, held.unit)
     if not (magnitude < np.inf).all():  # an end that is infinite already must not drag the other one along
@@ -148,7 +148,7 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
         radius = np.where(np.isinf(magnitude), near + np.abs(x.value) * held.unit, radius)
     wide = x.widened(radius)
     lo, hi = wide.lo, wide.hi
-    if scale is None:  # rounding never crosses zero
+    if scale is None and ((lo < 0) & (hi > 0)).any():  # rounding never crosses zero
         lo, hi = np.where((lo < 0) & (x.lo >= 0), 0.0, lo), np.where((hi > 0) & (x.hi <= 0), -0.0, hi)
     if not (-held.largest <= lo.min(initial=0) and hi.max(initial=0) <= held.largest):
         lo, hi = np.where(lo < -held.largest, -np.inf, lo), np.where(hi > held.largest, np.inf, hi)
@@ -157,8 +157,10 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
 
 def total(add_up: ArrayFunction, x: Interval, terms: int) -> Interval:
     """A sum or an average of floats. `add_up` weighs up to `terms` elements, none negatively, into each."""
-    arithmetic, magnitude = current(), x.magnitude
-    result, size = increasing(add_up, x), np.asarray(add_up(magnitude))
+    arithmetic, result = current(), increasing(add_up, x)
+    if arithmetic.values_only:
+        return result
+    size = np.asarray(add_up(magnitude := x.magnitude))
     accumulator = arithmetic.accumulator(x.dtype, narrow=arithmetic.lenient)
     if arithmetic.lenient and arithmetic.noise is None:  # TOSA's limit for REDUCE_SUM and AVG_POOL2D
         units = 2 * terms * size
@@ -180,7 +182,13 @@ def dot(
     """`multiply(a, b) + bias` for floats. `multiply` sums up to `terms` products into each result."""
     arithmetic = current()
     arithmetic.multiplied, typical = True, arithmetic.noise is not None
-    value, size_a, size_b = multiply(a.value, b.value) * arithmetic.gain, a.magnitude, b.magnitude
+    value = multiply(a.value, b.value) * arithmetic.gain
+    if bias is not None:
+        broadcast_shape(value.shape, bias.shape)
+        value = value + bias.value
+    if arithmetic.values_only:
+        return Interval.of(value, a.dtype)
+    size_a, size_b = a.magnitude, b.magnitude
     size, norm = np.asarray(multiply(size_a, size_b)), np.sqrt(multiply(size_a**2, size_b**2))
 
     error = np.zeros(())
@@ -195,9 +203,7 @@ def dot(
         error = error + 2 * unit * (norm if typical else size)
 
     if bias is not None:
-        broadcast_shape(value.shape, bias.shape)
-        value, error = value + bias.value, error + bias.radius
-        size, norm = size + bias.magnitude, np.hypot(norm, bias.magnitude)
+        error, size, norm = error + bias.radius, size + bias.magnitude, np.hypot(norm, bias.magnitude)
     unbounded = any(x and x.lo is not x.hi and np.isinf(x.radius).any() for x in (a, b, bias))
     accumulator = arithmetic.accumulator(a.dtype, narrow=arithmetic.fast_products)
     units = summation_units(terms, value, size, norm, [a.value, b.value], typical=typical)

@@ -36,7 +36,7 @@ def evaluate(region: Region, inputs: Mapping[str, Value], arithmetic: Arithmetic
 
 def right_values(region: Region, inputs: Mapping[str, Value]) -> list[Value]:
     """The region's outputs, rounded to their ONNX types."""
-    return [to_value(output) for output in evaluate(region, inputs, Arithmetic())]
+    return [to_value(output) for output in evaluate(region, inputs, Arithmetic(values_only=True))]
 
 
 def to_value(x: Bounded) -> Value:

@@ -38,17 +38,21 @@ def conv(
     )
     require((size + before + after >= reach).all(), "the kernel is larger than the padded input")
     out = ((size + before + after - reach) // strides + 1).tolist()
-    batch, filters, channels = x.shape[0], w.shape[0], w.shape[1]
+    batch, filters, channels, terms = x.shape[0], w.shape[0], w.shape[1], math.prod(w.shape[1:])
 
     def convolve(image: Array, weights: Array) -> Array:
         image = np.pad(image, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+        if batch * math.prod(out) < 4 * filters // group:  # cheaper to copy the image than the weights
+            cells = np.stack([image[window] for _, window in _taps(weights[:0], out, strides, dilations)], 2)
+            rows = weights.reshape(group, filters // group, terms)
+            return (rows @ cells.reshape(batch, group, terms, math.prod(out))).reshape(batch, filters, *out)
         result = np.zeros((batch, group, filters // group, math.prod(out)), image.dtype)
         for tap, window in _taps(weights, out, strides, dilations):
             patch = image[window].reshape(batch, group, channels, math.prod(out))
             result += _times(tap.reshape(group, filters // group, channels), patch)
         return result.reshape(batch, filters, *out)
 
-    result = product(convolve, x, w, math.prod(w.shape[1:]), _per_channel(bias, filters, x.ndim))
+    result = product(convolve, x, w, terms, _per_channel(bias, filters, x.ndim))
     if current().fast_products and x.is_float and result.size and min(w.shape[2:]) >= 3 and max(strides) == 1:
         radius = result.radius
         return result.widened(_WINOGRAD * (radius + radius.mean()))  # a tile's elements share their errors
