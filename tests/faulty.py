@@ -34,6 +34,11 @@ def element(add, y, size):
     return add("Reshape", add("ScatterElements", flat, np.array([0]), moved), add("Shape", y))
 
 
+def peak(add, y, size):
+    """Scales the largest element alone, which a Relu is unlikely to erase."""
+    return add("Where", add("Less", y, add("ReduceMax", y)), y, scale(add, y, size))
+
+
 def float16(add, y, size):
     """Rounds to 11 bits by Veltkamp's splitting, since the provider would drop a pair of Casts."""
     spread = add("Mul", y, np.float32(2**13 + 1))
@@ -41,8 +46,8 @@ def float16(add, y, size):
 
 
 def truncate(add, y, size):
-    """Truncates toward zero, to a multiple of `size`."""
-    step = np.float32(size)
+    """Truncates toward zero, to a multiple of `size` times the largest magnitude."""
+    step = add("Mul", add("ReduceMax", add("Abs", y)), np.float32(size))
     return add("Mul", add("Mul", add("Floor", add("Div", add("Abs", y), step)), step), add("Sign", y))
 
 
@@ -54,7 +59,7 @@ def shape(add, y, size):
     return add("Concat", y, y, axis=0)
 
 
-DAMAGE = {function.__name__: function for function in (scale, element, float16, truncate, nan, shape)}
+DAMAGE = {function.__name__: function for function in (scale, element, peak, float16, truncate, nan, shape)}
 
 
 class FaultySession(Session):

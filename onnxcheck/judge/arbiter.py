@@ -25,6 +25,8 @@ _GROSS = 0.1  # a relative error that wide bounds alone must not excuse
 _HOLDERS: dict[Precision, int] = {"bf16": 16, "f16": 10}  # the ONNX types of these precisions
 _OPERANDS: list[Precision] = ["tf32", "f16", "bf16"]
 _FEW_ERRORS = 32  # too few to show whether they are noise
+_SKEW = 1e-9
+_ALIKE = 0.9
 _FAINT = 0.02  # of a precision's typical rounding: an error this small has another cause
 
 
@@ -94,6 +96,7 @@ class _Oracle:
         self.region, self.part = region, part
         self.evaluations: dict[tuple[Tier, int | None], tuple[list[Interval], Arithmetic]] = {}
         self.structure: list[Bounded] = []
+        self.skewed: list[Interval] = []
 
     def evaluated(self, tier: Tier, seed: int | None = None) -> tuple[list[Interval], Arithmetic]:
         """The output tensors in a row, with bounds; or with a seed, one draw of typical rounding."""
@@ -128,7 +131,11 @@ class _Oracle:
 
         for index, ((name, got), right) in enumerate(zip(tensors, rights, strict=True)):
             fault = self._value_fault(name, got, index, tier)
-            if fault and self._within_published_limits(got, index, tier):
+            if fault and (gain := self._wrong_factor(got, index, tier)):
+                fault = replace(
+                    fault, problem=f"{fault.problem}, as if a product were scaled by 1{gain:+.2g}"
+                )
+            elif fault and self._within_published_limits(got, index, tier):
                 fault, standing.inaccurate = None, True
             elif fault:
                 fault = replace(fault, lower_precision=self._lower_precision(got, index, precision))
@@ -166,12 +173,26 @@ class _Oracle:
 
     def _looks_like_noise(self, errors: Errors, index: int, tier: Tier) -> bool:
         """Rules out a wrong factor, on the result or on a product inside the region."""
+        return errors.look_like_noise([self.evaluated(tier)[0][index].value, self._slope(index, tier)])
+
+    def _slope(self, index: int, tier: Tier) -> Array:
+        """How an output changes with a factor on every product."""
         rights, arithmetic = self.evaluated(tier)
-        patterns = [rights[index].value]
-        if arithmetic.multiplied and arithmetic.fused:
-            skewed = evaluate(self.region, self.part.inputs, Arithmetic(gain=1 + 1e-9))
-            patterns.append(list(_leaves(skewed))[index].value - rights[index].value)
-        return errors.look_like_noise(patterns)
+        if not arithmetic.multiplied:
+            return rights[index].value
+        if not self.skewed:
+            skewed = Arithmetic(values_only=True, gain=1 + _SKEW)
+            self.skewed = list(_leaves(evaluate(self.region, self.part.inputs, skewed)))
+        return np.asarray((self.skewed[index].value - rights[index].value) / _SKEW)
+
+    def _wrong_factor(self, got: Array, index: int, tier: Tier) -> float:
+        """The relative error of the products, if that is nearly all of the error. No rounding looks like it."""
+        rights, arithmetic = self.evaluated(tier)
+        if not (arithmetic.multiplied and rights[index].is_float) or arithmetic.straddled:
+            return 0.0
+        errors = self._errors(got, index, tier)
+        gain, correlation = errors.fit(self._slope(index, tier))
+        return gain if correlation > _ALIKE and errors.shares.size >= _FEW_ERRORS else 0.0
 
     def _zero_fault(self, name: str, got: Array, right: Interval) -> Fault | None:
         places = (

@@ -60,11 +60,14 @@ class Errors:
         if not size or np.abs(self.shares).mean() * math.sqrt(count) < size / 4:  # 0.8 for a bell curve
             return False
         limit = min(0.9, 0.2 + 3 / math.sqrt(count))
-        scaled = (
-            np.nan_to_num(pattern.ravel()[self.places] / self.scale, posinf=0, neginf=0)
-            for pattern in patterns
-        )
-        return all(abs(inner(self.shares, each)) <= limit * size * l2(each) for each in scaled)
+        return all(self.fit(pattern)[1] <= limit for pattern in patterns)
+
+    def fit(self, pattern: Array) -> tuple[float, float]:
+        """The multiple of a pattern that is closest to the errors, and how well the two correlate."""
+        scaled = np.nan_to_num(pattern.ravel()[self.places] / self.scale, posinf=0, neginf=0)
+        if not (length := l2(scaled)) or not (along := inner(self.shares, scaled / length)):
+            return 0.0, 0.0
+        return along / length, abs(along) / l2(self.shares)
 
     def outliers(self) -> tuple[Array, Array]:
         """The flat indices of the elements that stand out from the noise, and what each was allowed."""

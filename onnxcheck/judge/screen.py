@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -26,10 +26,11 @@ class Limits(NamedTuple):
 
 # A difference beyond these goes to the oracle, so they trade time and never decide a finding. A fault of 1e-5
 # is 168 units of float32. docs/verdict.md has the healthy differences that they are set just above.
-_PRODUCTS = Limits(150, 10, 0.5)
+_PRODUCTS = Limits(300, 10, 0.5)
 _OTHER = Limits(32, 3, 1)
 _NARROW = Limits(4, 0.6, 0.15)
-_OUTLIER = 25  # times the rms: the worst element of healthy noise stays below this
+# One element may stand out by a tenth of `worst`, and by this many times the rms. After a Relu it nears that.
+_OUTLIER = 32
 
 _MULTIPLYING = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 _NEVER_ROUNDING = {
@@ -95,8 +96,12 @@ def zero_flips(expected: Array, actual: Array) -> Array:
     """The flat indices where both are zero, with opposite signs."""
     if not is_float(expected.dtype):
         return np.zeros(0, int)
-    places = np.flatnonzero(np.signbit(expected) != np.signbit(actual))
-    return places[(expected.flat[places] == 0) & (actual.flat[places] == 0)]
+    places = [np.zeros(0, int)]
+    for number, (one, other) in enumerate(_chunks(expected, actual)):
+        if (zero := one == 0).any():
+            flipped = zero & (other == 0) & (np.signbit(one) != np.signbit(other))
+            places.append(np.flatnonzero(flipped) + number * _CHUNK)
+    return np.concatenate(places)
 
 
 def distance(expected: Value, actual: Value) -> float:
@@ -135,10 +140,22 @@ def _same_bytes(e: Array, a: Array) -> bool:
     return all(one.tobytes() == other.tobytes() for one, other in _chunks(e, a))
 
 
-def _finite(e: Array, a: Array) -> tuple[Array, Array] | None:
-    """Both without their NaN and infinities; None unless those are the same."""
-    finite = np.isfinite(e) & np.isfinite(a)
-    return (e[finite], a[finite]) if np.array_equal(e[~finite], a[~finite], equal_nan=True) else None
+def _working(array: Array) -> np.dtype[Any]:
+    """A type that holds the difference of two close elements exactly."""
+    return np.promote_types(array.dtype if array.dtype.kind in "fc" else np.float32, np.float32)
+
+
+def _errors(e: Array, a: Array) -> Iterator[tuple[Array, Array]]:
+    """Chunks of `e` and of `a - e`. A NaN or an infinity is no error if both have it, or else an infinite one."""
+    working = _working(e)
+    for one, other in _chunks(e, a):
+        values, results = one.astype(working, copy=False), other.astype(working, copy=False)
+        errors = results - values
+        if not np.isfinite(errors).all():
+            same = (values == results) | (np.isnan(values) & np.isnan(results))
+            errors = np.where(np.isfinite(errors), errors, np.where(same, 0, np.inf))
+            values = np.where(np.isfinite(values), values, 0)
+        yield values, errors
 
 
 def _typical_magnitude(array: Array) -> float:
@@ -151,20 +168,15 @@ def _typical_magnitude(array: Array) -> float:
 @np.errstate(all="ignore")
 def measure(e: Array, a: Array, unit: float) -> Limits:
     """How two float tensors differ, in the terms of `Limits`."""
-    working = np.promote_types(e.dtype, np.float32) if e.dtype.kind == "f" else np.dtype(np.float32)
-    floor = max(_typical_magnitude(e) if e.size else 0, float(np.finfo(working).smallest_normal))
+    floor = max(_typical_magnitude(e) if e.size else 0, float(np.finfo(_working(e)).smallest_normal))
     worst = squares = bias = 0.0
-    for one, other in _chunks(e, a):
-        one, other = one.astype(working, copy=False), other.astype(working, copy=False)
-        if not np.isfinite(inner(one, other)):
-            if (kept := _finite(one, other)) is None:
-                return Limits(math.inf, math.inf, math.inf)
-            one, other = kept
-        scale = np.abs(one) + floor
-        relative = (other - one) / scale
-        worst = max(worst, float(np.abs(relative).max(initial=0)))
-        squares += inner(relative, relative)
-        bias += inner(relative, one / scale)
+    for values, errors in _errors(e, a):
+        scale = np.abs(values)
+        scale += floor
+        errors /= scale
+        worst = max(worst, float(errors.max(initial=0)), -float(errors.min(initial=0)))
+        squares += inner(errors, errors)
+        bias += inner(errors, np.divide(values, scale, out=scale))
     count = max(e.size, 1)
     return Limits(worst / unit, math.sqrt(squares / count) / unit, abs(bias) / count / unit)
 
@@ -172,9 +184,8 @@ def measure(e: Array, a: Array, unit: float) -> Limits:
 def _is_close(e: Array, a: Array, unit: float, limits: Limits) -> bool:
     worst, rms, bias = measure(e, a, unit)
     chance = 2 * rms / math.sqrt(max(e.size, 1))  # the bias that noise has in a small tensor
-    return (
-        worst <= min(limits.worst, 2 + _OUTLIER * rms) and rms <= limits.rms and bias <= limits.bias + chance
-    )
+    outlier = max(2, limits.worst / 10) + _OUTLIER * rms
+    return worst <= min(limits.worst, outlier) and rms <= limits.rms and bias <= limits.bias + chance
 
 
 @np.errstate(all="ignore")
@@ -183,16 +194,10 @@ def _distance(e: Array | None, a: Array | None) -> float:
         return math.inf
     if not is_float(e.dtype) and e.dtype.kind != "c":
         return np.count_nonzero(e != a) / max(e.size, 1)
-    wide = np.promote_types(e.dtype, np.float64) if e.dtype.kind == "c" else np.float64
     error = norm = 0.0
-    for one, other in _chunks(e, a):
-        one, other = one.astype(wide), other.astype(wide)
-        if not np.isfinite(inner(one, other)):
-            if (kept := _finite(one, other)) is None:
-                return math.inf
-            one, other = kept
-        error, norm = math.hypot(error, l2(other - one)), math.hypot(norm, l2(one))
-    return error / norm if norm else float(error > 0)
+    for values, errors in _errors(e, a):
+        error, norm = math.hypot(error, l2(errors)), math.hypot(norm, l2(values))
+    return error / norm if norm else error if error == math.inf else float(error > 0)
 
 
 def inner(one: Array, other: Array) -> float:
@@ -201,8 +206,8 @@ def inner(one: Array, other: Array) -> float:
 
 
 def l2(array: Array) -> float:
-    """The L2 norm, even where the squares leave the range of float64."""
+    """The L2 norm, even where the squares leave the range of the type."""
     norm = math.sqrt(inner(array, array))
-    if 1e-140 < norm < math.inf or not 0 < (top := float(np.abs(array).max(initial=0))) < math.inf:
+    if 1e-14 < norm < math.inf or not 0 < (top := float(np.abs(array).max(initial=0))) < math.inf:
         return norm
     return top * l2(array / top)
