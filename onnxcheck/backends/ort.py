@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -96,6 +97,7 @@ class OrtBackend(Backend):
         settings, saved = self.settings(), scratch / "optimized.onnx"
         settings.intra_op_num_threads = 1
         settings.optimized_model_filepath = str(saved)
+        (scratch / "weights").symlink_to(os.devnull)
         settings.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", "weights"
         )

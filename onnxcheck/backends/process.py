@@ -13,6 +13,11 @@ from typing import Any
 from onnxcheck.backends import wire
 
 TELEMETRY_OFF = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+# A worker makes and frees large blocks all the time. With glibc's defaults, page faults take half of its time.
+_MALLOC = {
+    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}"
+    f":glibc.malloc.trim_threshold={64 << 20}"
+}
 
 # Loads this package by its path, so that another environment gains none of our site-packages.
 _BOOTSTRAP = """
@@ -41,7 +46,7 @@ class Process:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | TELEMETRY_OFF,
+                env={**_MALLOC, **os.environ, **TELEMETRY_OFF},
                 start_new_session=True,  # Ctrl-C reaches only the parent, which then ends the group
             )
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxcheck.backends.base import Program, Value
 from onnxcheck.errors import InputError
+from onnxcheck.graph.infer import untyped
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.outline import outline, with_weights
 from onnxcheck.graph.region import Region, name_of
@@ -61,17 +62,27 @@ class WholeModel(Scratch):
     """The user's model, untouched where that is possible.
 
     The outputs of the nodes in `fed` become inputs, for ops that are random or that a worker cannot run.
-    With `our_names`, tensors are named as in `loaded.model`.
+    With `our_names`, tensors are named as in `loaded.model`. With `ask_types`, untyped tensors get an
+    empty `value_info`, which ONNX Runtime fills in when it saves the graph.
     """
 
-    def __init__(self, loaded: Loaded, fed: Collection[ir.Node] = (), *, our_names: bool = False) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        fed: Collection[ir.Node] = (),
+        *,
+        our_names: bool = False,
+        ask_types: bool = False,
+    ) -> None:
         super().__init__()
         self._loaded, self._fed, self._our_names = loaded, set(fed), our_names
+        self._ask_types = ask_types
         self.program = cache(self._build)
 
     def _build(self) -> Program:
         model, original = self._loaded.model, self._loaded.original
-        if original is not None and not self._fed and not (self._our_names and self._loaded.renamed):
+        edited = self._fed or self._ask_types or (self._our_names and self._loaded.renamed)
+        if original is not None and not edited:
             return original if isinstance(original, Path) else original.SerializeToString()
         fed: list[ir.Value] = []
 
@@ -89,7 +100,10 @@ class WholeModel(Scratch):
             info.name = fed_name(value)
             if value.type is None:  # any type serves to learn those of the tensors before it
                 info.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-        return self.of_model(with_weights(proto, model))
+        edited_model = with_weights(proto, model)
+        for value in untyped(edited_model) if self._ask_types else ():
+            value.doc_string = "untyped"  # onnx-ir writes no value_info that is wholly empty
+        return self.of_model(edited_model)
 
 
 def fed_name(value: ir.Value) -> str:

@@ -12,9 +12,10 @@ from onnx_ir.passes.common import InlinePass
 
 from onnxcheck.errors import InputError
 from onnxcheck.files import protect
+from onnxcheck.graph.outline import graphs_in
 from onnxcheck.graph.read import read_model
 from onnxcheck.graph.region import name_of, operands
-from onnxcheck.graph.weights import bind_external_data
+from onnxcheck.graph.weights import bind_weights
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 _CALLS = "onnxcheck.calls"  # metadata that InlinePass copies from a call to the nodes that replace it
@@ -43,8 +44,12 @@ def load(source: ModelSource) -> Loaded:
             )
             if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
                 raise InputError("it is truncated or not an ONNX model: it lacks a version, graph or opset")
+            if any(graph.sparse_initializer for graph in graphs_in(proto.graph)):
+                raise InputError(
+                    "it has sparse initializers, which onnxcheck does not read; store them dense"
+                )
             loaded = Loaded(ir.from_proto(proto), label, path.absolute() if path and binary else proto)
-        data = bind_external_data(loaded.model, path)
+        data = bind_weights(loaded.model, path)
         if data and not isinstance(loaded.original, Path):
             loaded.original = None
         _prepare(loaded)
@@ -62,6 +67,9 @@ def _prepare(loaded: Loaded) -> None:
     model = loaded.model
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    names = [node.name for node in model.graph.all_nodes() if node.name]
+    if len(set(names)) < len(names):  # ONNX Runtime refuses these
+        loaded.original = None
     _name_uniquely(model.graph.all_nodes())
     if model.functions:
         loaded.calls, loaded.renamed = _inline(model), True

@@ -1,4 +1,4 @@
-"""External data, read from its file each time that it is needed, so that it is never held."""
+"""A model's weights. External data is read from its file each time that it is needed, so that it is never held."""
 
 import os
 from collections.abc import Iterator
@@ -12,11 +12,16 @@ from onnxcheck.errors import InputError
 from onnxcheck.numerics import dtypes
 
 
-def bind_external_data(model: ir.Model, path: Path | None) -> set[Path]:
-    """Checks every reference to external data and makes it lazy. Returns the files."""
+def bind_weights(model: ir.Model, path: Path | None) -> set[Path]:
+    """Checks every weight, and parts it from the protobuf, which may be the caller's. Returns the data files."""
     files: set[Path] = set()
 
     def bound(tensor: ir.TensorProtocol | None) -> ir.TensorProtocol | None:
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            try:
+                return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+            except (ValueError, AssertionError) as error:
+                raise InputError(f"the data of {tensor.name!r} does not fit its type and shape") from error
         if not isinstance(tensor, ir.ExternalTensor):
             return None
         file = _locate(tensor, path)
@@ -29,12 +34,12 @@ def bind_external_data(model: ir.Model, path: Path | None) -> set[Path]:
     ]
     for graph in (*model.graphs(), *bodies):
         for value in graph.initializers.values():
-            if (lazy := bound(value.const_value)) is not None:
-                value.const_value = lazy
+            if (own := bound(value.const_value)) is not None:
+                value.const_value = own
         for node in graph:
             for attr in list(node.attributes.values()):
-                if attr.type == ir.AttributeType.TENSOR and (lazy := bound(attr.value)) is not None:
-                    node.attributes[attr.name] = ir.AttrTensor(attr.name, lazy)
+                if attr.type == ir.AttributeType.TENSOR and (own := bound(attr.value)) is not None:
+                    node.attributes[attr.name] = ir.AttrTensor(attr.name, own)
     return files
 
 

@@ -29,7 +29,7 @@ def settle_types(loaded: Loaded, libraries: Sequence[str] = ()) -> None:
         else:
             asked = missing
             with Worker(Spec.parse(defaults.REFERENCE), libraries) as worker:
-                if typed := _optimized(loaded, worker):
+                if typed := _optimized(loaded, worker, ask_types=True):
                     adopt_types(model, typed)
     _type_kernels(model)  # outputs that nothing reads
 
@@ -41,11 +41,11 @@ def surviving_names(loaded: Loaded, candidate: Worker) -> set[str] | None:
     return {name for graph in graphs_in(optimized.graph) for node in graph.node for name in node.output}
 
 
-def _optimized(loaded: Loaded, worker: Worker) -> onnx.ModelProto | None:
+def _optimized(loaded: Loaded, worker: Worker, *, ask_types: bool = False) -> onnx.ModelProto | None:
     if not worker.shows_graph:
         return None
     kernels = [node for node in loaded.model.graph.all_nodes() if kernel_of(node)]
-    with WholeModel(loaded, fed=kernels, our_names=True) as whole:
+    with WholeModel(loaded, fed=kernels, our_names=True, ask_types=ask_types) as whole:
         answer = worker.optimize(whole.program(), WHOLE_PATIENCE)
     return onnx.load_model_from_string(answer) if isinstance(answer, bytes) else None
 

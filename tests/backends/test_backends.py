@@ -74,8 +74,8 @@ def test_a_provider_in_another_environment():
     report = onnxcheck.check(CNN, candidate=f"openvino:python={python},device_type=CPU")
     assert (report.verdict, statuses(report)["conv"]) == ("pass", "pass")
     assert report.versions["candidate"] != report.versions["reference"]
-    with pytest.raises(onnxcheck.InputError, match="not available"):
-        onnxcheck.check(CNN, candidate=f"openvino:python={python},device_type=ABACUS")
+    # This provider hands everything to the CPU if it does not know the device.
+    assert onnxcheck.check(CNN, candidate=f"openvino:python={python},device_type=ABACUS").verdict != "pass"
 
 
 def test_a_node_that_fell_back_is_never_a_pass():

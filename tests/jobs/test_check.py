@@ -7,6 +7,8 @@ import onnxcheck
 CNN = ROOT / "models" / "tiny_cnn.onnxtxt"
 CASES = sorted(path.name for path in (DATA / "cases").iterdir())
 CHAIN = model("(float[8] x) => (float[8] y)", "a = Sin (x) b = Cos (a) c = Exp (b) y = Neg (c)")
+# Without Sin and Cos, whose published limits are as loose as float16.
+TIGHT = model("(float[8] x) => (float[8] y)", "a = Exp (x) b = Sqrt (a) c = Reciprocal (b) y = Neg (c)")
 
 
 @pytest.mark.parametrize("backend", ["faulty", "faulty-opaque"])
@@ -56,11 +58,11 @@ def test_fail_fast_leaves_the_rest_unreached():
 
 
 def test_silent_low_precision_is_one_finding_and_declaring_it_passes():
-    backend = "faulty:op=Sin+Cos+Exp,fault=float16"
-    [finding] = onnxcheck.check(CHAIN, {"x": np.linspace(-3, 3, 8)}, candidate=backend).findings
+    backend = "faulty:op=Exp+Sqrt+Reciprocal,fault=float16"
+    [finding] = onnxcheck.check(TIGHT, candidate=backend).findings
     assert "without declaring it" in finding.cause
     assert finding.nodes == ["a", "b", "c"]
-    assert onnxcheck.check(CHAIN, candidate=f"{backend},declare=f16").verdict == "pass"
+    assert onnxcheck.check(TIGHT, candidate=f"{backend},declare=f16").verdict == "pass"
 
 
 def test_the_first_nan_is_located_inside_its_region():
@@ -88,7 +90,7 @@ def test_inputs_that_the_reference_rejects_are_bad_input():
 
 
 def test_a_fault_that_only_the_untouched_model_shows():
-    report = onnxcheck.check(CHAIN, candidate="faulty:node=y,needs=a,size=1e-4")
+    report = onnxcheck.check(TIGHT, candidate="faulty:node=y,needs=a,size=1e-4")
     assert [(x.nodes, x.wrong_side) for x in report.findings] == [(["a", "y"], "candidate")]
     assert report.end_to_end[0].relative_error == pytest.approx(1e-4, rel=0.01)
 

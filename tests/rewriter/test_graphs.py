@@ -176,7 +176,7 @@ def test_weights_past_the_protobuf_limit_go_through_files(tmp_path, monkeypatch)
 
 
 def test_the_callers_model_is_left_as_it_was():
-    given = ir.from_proto(graph("loop"))
-    before = ir.to_proto(given)
-    assert onnxcheck.check(given, {"x": X}).verdict == "pass"
-    assert ir.to_proto(given) == before
+    proto, given = graph("loop"), ir.from_proto(graph("loop"))
+    assert [onnxcheck.check(each, {"x": X}).verdict for each in (proto, given)] == ["pass", "pass"]
+    assert proto == graph("loop")
+    assert ir.to_proto(given) == ir.to_proto(ir.from_proto(graph("loop")))
