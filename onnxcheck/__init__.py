@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnxcheck.findings import Finding, Report
     from onnxcheck.jobs.api import check, rewrite, run
     from onnxcheck.jobs.availability import list_backends
+    from onnxcheck.jobs.conversion.api import compare
     from onnxcheck.jobs.library import get_library_path
     from onnxcheck.report.json import load_report
 
@@ -27,6 +28,7 @@ __all__ = [
     "Session",
     "Unsupported",
     "check",
+    "compare",
     "get_library_path",
     "list_backends",
     "load_report",
@@ -43,6 +45,7 @@ _MODULES = {
     "findings": ("Finding", "Report"),
     "jobs.api": ("check", "rewrite", "run"),
     "jobs.availability": ("list_backends",),
+    "jobs.conversion.api": ("compare",),
     "jobs.library": ("get_library_path",),
     "report.json": ("load_report",),
 }

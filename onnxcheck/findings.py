@@ -104,6 +104,17 @@ class Site(Struct, frozen=True, kw_only=True):
     nodes: list[str]
     local_error: float | None  # relative L2, given exact inputs; None where it is not finite
     impact: float | None  # the same at the model's outputs, if only this site were converted
+    op_types: list[str] = []
+    precision: str = ""  # the narrower type that the site now uses, if any
+    sqnr: float | None = None  # `local_error` in decibels of signal to noise
+    clipped: float | None = None  # the share of values beyond the quantised range
+
+
+class Remedy(Struct, frozen=True, kw_only=True):
+    """Nodes to keep in float, so that a conversion meets its error budget."""
+
+    nodes: list[str]
+    relative_error: float  # of the worst output, in a run with these nodes kept
 
 
 class CaseResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -131,10 +142,12 @@ class Report(Struct, kw_only=True):
     notes: list[Note]
     nodes: list[NodeResult] = []
     sites: list[Site] = []  # of `compare`, by falling impact
+    remedy: Remedy | None = None  # of `compare`
     cases: list[CaseResult] = []  # of `conformance`
     not_checked: list[str] = []  # beyond what the statuses of the nodes say
     end_to_end: list[OutputError] = []
     model: str = ""
+    converted: str = ""  # of `compare`, where `model` is the original
     reference: str = ""
     candidate: str = ""
     samples: int = 1

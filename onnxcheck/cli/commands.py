@@ -7,6 +7,7 @@ import typer
 
 from onnxcheck import defaults
 from onnxcheck.cli import options as o
+from onnxcheck.cli.compare import compare
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -190,6 +191,9 @@ def run(
 
     _import_plugins(plugin)
     Reporter({"json": json, "junit": junit, "html": html}, verbose).conclude(job, output)
+
+
+app.command()(compare)
 
 
 @app.command()

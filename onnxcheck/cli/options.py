@@ -71,6 +71,10 @@ def parse_shapes(values: list[str] | None) -> dict[str, list[int]]:
     return {name: [int(size) for size in re.findall(r"\d+", shape)] for name, shape in pairs}
 
 
+def parse_names(values: list[str] | None) -> dict[str, str]:
+    return dict(_pairs("--map", values, r".+", "ORIGINAL=CONVERTED"))
+
+
 def _pairs(flag: str, values: list[str] | None, pattern: str, form: str) -> list[tuple[str, str]]:
     pairs = [value.rpartition("=") for value in values or ()]
     for name, equals, text in pairs:

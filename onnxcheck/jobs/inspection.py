@@ -67,7 +67,7 @@ class Inspection:
                 trace.outputs = self.engine.run(sample.feeds, visit, self.pair.interrupt)
             except (Stop, Refused, HostError) as error:
                 if not (self.regions.incidents or self.regions.coarse):
-                    raise InputError(f"{self.loaded.label}: {error}{_advice(sample, str(error))}") from error
+                    raise InputError(f"{self.loaded.label}: {error}{advice(sample, str(error))}") from error
                 self.ledger.not_checked.append(f"the rest of the model: {error}")
                 return False
         return True
@@ -155,7 +155,7 @@ def open_engine(loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> E
             plan, instrument(plan, Manifest.of(pair.reference.spec, pair.candidate.spec)), settings.libraries
         )
     except InputError as error:
-        raise InputError(f"{loaded.label}: {error}{_advice(None, str(error))}") from error
+        raise InputError(f"{loaded.label}: {error}{advice(None, str(error))}") from error
 
 
 def versions(pair: Pair) -> dict[str, dict[str, str]]:
@@ -164,7 +164,7 @@ def versions(pair: Pair) -> dict[str, dict[str, str]]:
     return {"onnxcheck": own, "reference": pair.reference.versions, "candidate": pair.candidate.versions}
 
 
-def _advice(sample: Sample | None, error: str) -> str:
+def advice(sample: Sample | None, error: str) -> str:
     if "not a registered" in error:
         return ". Give its Python kernel with --plugin, or its library with --custom-ops"
     if sample and sample.generated:

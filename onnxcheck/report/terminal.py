@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from onnxcheck.findings import Finding, Report
-from onnxcheck.report import words
+from onnxcheck.report import sites, words
 
 _MOST_FINDINGS = 5
 _MOST_NOTES = 4
@@ -22,7 +22,10 @@ def line(label: str, style: str, text: str = "") -> Text:
 
 
 def _lines(report: Report, verbose: bool) -> Iterator[Text]:
-    yield line("", "", f"{report.model}: {report.candidate} against {report.reference}")
+    original = f"{report.model} on " if report.converted else ""
+    yield line(
+        "", "", f"{report.converted or report.model}: {report.candidate} against {original}{report.reference}"
+    )
     for generated in report.generated if verbose else report.generated[:6]:
         yield line("generated ", "dim", generated)
     if not verbose and len(report.generated) > 6:
@@ -34,6 +37,12 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
         yield line(
             f"error[{finding.kind}]", "bold red", f": {words.headline(finding)}: {words.location(finding)}"
         )
+    for index, row in enumerate(sites.ranking(report, verbose)):
+        yield line(row, "" if index else "bold")
+    if report.remedy:
+        sentence, names = sites.remedy(report.remedy, verbose)
+        yield line("remedy: ", "bold", sentence)
+        yield line("    ", "", names)
     for note in report.notes if verbose else report.notes[:_MOST_NOTES]:
         where = ", ".join(note.nodes if verbose else note.nodes[:1])
         more = f" and {len(note.nodes) - 1} more" if len(note.nodes) > 1 and not verbose else ""

@@ -59,7 +59,7 @@ def location(finding: Finding) -> str:
 
 def evidence(finding: Finding, report: Report) -> list[tuple[str, str]]:
     sides = {
-        "candidate": f"candidate, {report.candidate}",
+        "candidate": "the converted model" if report.converted else f"candidate, {report.candidate}",
         "reference": f"reference, {report.reference}",
         "both": "both",
         "unknown": "unknown: the sides differ, and nothing could say which is right",

@@ -1,0 +1,1 @@
+"""Matches the tensors of a converted model with those of its original."""

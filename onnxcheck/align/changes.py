@@ -1,0 +1,141 @@
+"""Says in words how the two sides of a site differ: in an op, an attribute or a weight."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.align.likeness import same_attribute
+from onnxcheck.align.trace import Trace
+from onnxcheck.align.unfold import own_name
+from onnxcheck.align.walk import CONVERTERS, Span, Walk
+from onnxcheck.backends.base import Value
+from onnxcheck.graph.region import Region
+from onnxcheck.judge.screen import distance, identical, inner
+from onnxcheck.numerics.dtypes import Array, is_float
+
+_MOST_OPS = 6
+_MOST_ELEMENTS = 4  # of a constant that is shown by value
+_UNITS, _QUANTIZED = 4, 0.25  # relative differences in a weight that its new type may explain
+
+
+def changes(walk: Walk, span: Span) -> list[str]:
+    ours, theirs = (
+        _working(walk.original, span.original, span),
+        _working(walk.converted, span.converted, span),
+    )
+    lines = list(settings_changed(walk, span))
+    gone, new = (
+        Counter(x.op_type for x in one) - Counter(x.op_type for x in other)
+        for one, other in ((ours, theirs), (theirs, ours))
+    )
+    if gone and new and not span.coarseness.is_quantized:
+        lines.append(f"{_listed(gone)} became {_listed(new)}")
+    elif gone and not new:
+        lines.append(f"{_listed(gone)} was dropped")
+    elif new and not gone:
+        lines.append(f"{_listed(new)} was added")
+    if not lines and len(ours) == len(theirs) == 1:
+        read = [walk.twins[x].original for x in walk.converted.variables(theirs[0]) if x in walk.twins]
+        if read and read != (wanted := walk.original.variables(ours[0])):
+            lines.append(f"it reads {_names(read)} in place of {_names(wanted)}")
+        elif (was := span.original.opsets[ours[0].domain]) != (
+            now := span.converted.opsets[theirs[0].domain]
+        ):
+            lines.append(f"the opset is {now}, and was {was}")
+    return lines
+
+
+def settings_changed(walk: Walk, span: Span) -> Iterator[str]:
+    """Attributes and constants. Constants count only where the ops are the same: a fusion rewrites them."""
+    ours, theirs = (
+        _working(walk.original, span.original, span),
+        _working(walk.converted, span.converted, span),
+    )
+    alike = [node.op_type for node in ours] == [node.op_type for node in theirs]
+    if alike:
+        couples = list(zip(ours, theirs, strict=True))
+    else:
+        same = {one: [x for x in theirs if x.op_type.endswith(one.op_type)] for one in ours}
+        once = Counter(node.op_type for node in ours)
+        couples = [(one, found[0]) for one, found in same.items() if len(found) == once[one.op_type] == 1]
+    coarseness = span.coarseness
+    least = _QUANTIZED if coarseness.is_quantized else _UNITS * coarseness.unit
+    for one, other in couples:
+        yield from attributes_changed(one, other, ignored=("to", "value") if coarseness else ())
+        for was, now in zip(one.inputs, other.inputs, strict=False) if alike else ():
+            if was and now and walk.original.is_fixed(was) and walk.converted.is_fixed(now):
+                if change := _constant_changed(walk.original[was], walk.converted[now], least):
+                    named = f" {own_name(was)!r}" if np.size(walk.original[was]) > _MOST_ELEMENTS else ""
+                    yield f"{one.op_type}'s {'weight' if named else 'constant'}{named} {change}"
+
+
+def attributes_changed(ours: ir.Node, theirs: ir.Node, ignored: tuple[str, ...] = ()) -> Iterator[str]:
+    names = ours.attributes.keys() | (theirs.attributes.keys() if ours.op_type == theirs.op_type else set())
+    for name in sorted(names - set(ignored)):
+        was, now = ours.attributes.get(name), theirs.attributes.get(name)
+        if was and now and (was.type == ir.AttributeType.GRAPH or same_attribute(was, now)):
+            continue
+        yield f"{ours.op_type}'s {name} is {_attribute(now)}, and was {_attribute(was)}"
+
+
+def gain(right: Array, got: Array) -> float | None:
+    """The factor between two tensors, if that is nearly all that parts them."""
+    right, got = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (right, got))
+    if not (power := inner(right, right)):
+        return None
+    factor = inner(right, got) / power
+    return factor if distance(factor * right, got) * abs(factor) < abs(factor - 1) / 4 else None
+
+
+def _working(trace: Trace, region: Region, span: Span) -> list[ir.Node]:
+    """The nodes that do the site's work, without those that only change a type to save precision."""
+    skipped = ("Identity", *(CONVERTERS if span.coarseness else ()))
+    return [node for node in region.nodes if node not in trace.folded and node.op_type not in skipped]
+
+
+@np.errstate(all="ignore")
+def _constant_changed(was: Value, now: Value, least: float) -> str:
+    if not (isinstance(was, np.ndarray) and isinstance(now, np.ndarray)):
+        return ""
+    now = now.astype(was.dtype) if is_float(was.dtype) and is_float(now.dtype) else now
+    if identical(was, now) or (least and distance(was, now) <= least):
+        return ""
+    if max(was.size, now.size) <= _MOST_ELEMENTS:
+        return f"is {', '.join(map(str, now.flat))}, and was {', '.join(map(str, was.flat))}"
+    if was.shape != now.shape:
+        return f"has the shape {list(now.shape)}, and had {list(was.shape)}"
+    if len(places := np.argwhere(was != now)[:2]) == 1:
+        index = tuple(places[0].tolist())
+        return f"is {now[index]} at {list(index)}, and was {was[index]}"
+    if is_float(was.dtype) and (factor := gain(was, now)) is not None:
+        return f"is {factor:.6g} times what it was"
+    if was.ndim == 2 and np.array_equal(was.T, now):
+        return "is transposed"
+    extent = f"differs in {np.count_nonzero(was != now):,} of {was.size:,} elements"
+    return f"{extent}, by {distance(was, now):.2g} in relative L2" if is_float(was.dtype) else extent
+
+
+def _attribute(attribute: ir.Attr | None) -> str:
+    if attribute is None:
+        return "not set"
+    value = (
+        attribute.as_tensor().numpy().tolist()
+        if attribute.type == ir.AttributeType.TENSOR
+        else attribute.value
+    )
+    return (
+        f"{value:g}"
+        if isinstance(value, float)
+        else str(list(value) if isinstance(value, tuple) else value)[:60]
+    )
+
+
+def _listed(ops: Counter[str]) -> str:
+    names = [op if count == 1 else f"{count} x {op}" for op, count in ops.items()]
+    return ", ".join(names[:_MOST_OPS]) + (", ..." if names[_MOST_OPS:] else "")
+
+
+def _names(values: list[ir.Value]) -> str:
+    return ", ".join(repr(own_name(value)) for value in values)

@@ -1,0 +1,92 @@
+"""Lays the nodes of control flow out in a row, so that they align like any others. It edits the graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.backends.base import Value
+from onnxcheck.graph.region import attribute_values, name_of
+
+#: Gives a tensor's value, once the nodes that were yielded so far have run.
+Read = Callable[[ir.Value], Value]
+
+_ITERATIONS = 2  # the first often starts from a state of zeros, which hides wrong weights
+_COPY = "\x1f"  # parts a name from what makes it unique
+
+
+def own_name(item: ir.Node | ir.Value) -> str:
+    """The name in the user's model."""
+    return name_of(item).partition(_COPY)[0]
+
+
+def passing(value: ir.Value, tag: str) -> ir.Node:
+    """An Identity that stands for no node of the user's, and so has an empty `own_name`."""
+    name = f"{_COPY}{tag}"
+    return ir.node("Identity", [value], outputs=[ir.Value(name=name, type=value.type)], name=name)
+
+
+def branch_taken(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
+    """What stands for an If: the nodes of one branch, then an Identity for each output."""
+    assert node.inputs[0] is not None
+    branch = node.attributes["then_branch" if read(node.inputs[0]).item() else "else_branch"].as_graph()
+    yield list(branch)
+    for index, (inner, outer) in enumerate(zip(branch.outputs, node.outputs, strict=True)):
+        joined = ir.Value(name=outer.name, type=outer.type, shape=outer.shape)
+        outer.replace_all_uses_with(joined, replace_graph_outputs=True)
+        yield [ir.node("Identity", [inner], outputs=[joined], name=f"{node.name}{_COPY}{index}")]
+
+
+def first_iterations(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
+    """Copies of the body of a Loop or a Scan. Nothing reads their results: the node itself still runs."""
+    attributes = attribute_values(node)
+    body, scanned = attributes["body"], attributes.get("num_scan_inputs", 0)
+    carried = list(node.inputs[1:] if node.op_type == "Loop" else node.inputs[:-scanned])
+    for index in range(_ITERATIONS):
+        tag = f"{_COPY}{node.name}/{index}"
+        if node.op_type == "Loop":
+            trips, going = node.inputs[0], carried[0] or _constant(f"going{tag}", True)
+            if (trips and read(trips).item() <= index) or not read(going).item():
+                return
+            given = [_constant(f"iteration{tag}", index), going, *carried[1:]]
+        else:
+            if not (slices := list(_slices(node, scanned, index, tag, read))):
+                return
+            yield slices
+            given = [*carried, *(each.outputs[0] for each in slices)]
+        copy = _instance(body, given, tag)
+        yield list(copy)
+        carried = list(copy.outputs[: len(carried)])
+
+
+def _slices(node: ir.Node, count: int, index: int, tag: str, read: Read) -> Iterator[ir.Node]:
+    attributes, zeros = attribute_values(node), [0] * count
+    axes, directions = (attributes.get(f"scan_input_{key}", zeros) for key in ("axes", "directions"))
+    for number, (value, axis, backward) in enumerate(
+        zip(node.inputs[-count:], axes, directions, strict=True)
+    ):
+        if value and index < read(value).shape[axis]:
+            name = f"{own_name(node)}{tag}/{number}"
+            place = _constant(f"{name}/place", -1 - index if backward else index)
+            yield ir.node("Gather", [value, place], {"axis": axis}, outputs=[ir.Value(name=name)], name=name)
+
+
+def _instance(body: ir.Graph, given: Sequence[ir.Value | None], tag: str) -> ir.Graph:
+    copy = body.clone(allow_outer_scope_values=True)
+    for graph in (copy, *copy.subgraphs()):
+        made = [value for node in graph for value in node.outputs]
+        for item in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *graph, *made]):
+            item.name = item.name and item.name + tag
+    for formal, actual in zip(copy.inputs, given, strict=True):
+        assert actual is not None
+        for reader, position in formal.uses():
+            reader.replace_input_with(position, actual)
+        for position in [at for at, output in enumerate(copy.outputs) if output is formal]:
+            copy.append(passed := passing(actual, f"{position}{tag}"))
+            copy.outputs[position] = passed.outputs[0]
+    return copy
+
+
+def _constant(name: str, value: int) -> ir.Value:
+    tensor = ir.Tensor(np.array(value))
+    return ir.val(name, tensor.dtype, [], const_value=tensor)

@@ -1,0 +1,1 @@
+"""The `compare` job: validates a converted model against its original."""

@@ -1,0 +1,201 @@
+"""The verdict on one site, from its own error."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+from msgspec import structs
+
+from onnxcheck.align.changes import attributes_changed, changes, settings_changed
+from onnxcheck.align.trace import draws
+from onnxcheck.align.walk import Span, Walk
+from onnxcheck.backends.base import Value
+from onnxcheck.findings import Note, Status, Symptom
+from onnxcheck.graph.region import name_of
+from onnxcheck.jobs.conversion import quantization
+from onnxcheck.judge.arbiter import outline
+from onnxcheck.judge.screen import distance, pairs, screen
+from onnxcheck.judge.verdict import Policy, judge_region
+from onnxcheck.numerics.dtypes import is_float
+from onnxcheck.numerics.precision import Precision
+from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, right_values
+from onnxcheck.rewriter.kinds import kernel_of
+
+_LARGEST = 96  # nodes: a site beyond this was not aligned, and bounds that long would prove nothing
+_GROSS, _GROSS_REDUCED = 1e-2, 0.5  # relative errors at which such a site is wrong all the same
+_PRECISIONS: dict[str, Precision] = {"float16": "f16", "bfloat16": "bf16"}
+_ROUNDINGS = 4  # units of a narrow float that need no closer look
+
+# docs/compare.md has what these were measured on.
+_MARGIN = 4  # times the error that a quantised site's steps explain
+_CALIBRATED = 0.15  # the relative error by clipping that a calibration may accept
+_FEW_CODES = 1 / 8  # of those that the type has
+_FEW_CODES_IMPACT = 0.05
+
+
+@dataclass
+class Ruling:
+    status: Status = "pass"
+    symptom: Symptom | None = None
+    cause: str = ""
+    reason: str = ""
+    notes: list[Note] = field(default_factory=list)
+    clipped: float | None = None
+
+
+def is_reduced(span: Span, policy: Policy) -> bool:
+    """Whether the site's error is judged by what it does to the outputs."""
+    return bool(span.coarseness) and not span.failure and (policy.atol, policy.rtol) == (None, None)
+
+
+def rule(walk: Walk, span: Span, policy: Policy) -> Ruling:
+    """At equal precision, or by fixed tolerances."""
+    node = span.converted.nodes[-1]
+    if draws(node):
+        return _rule_random(span)
+    if failure := span.failure:
+        if failure.kind == "unsupported":
+            return Ruling("unsupported", reason=failure.message)
+        symptom = Symptom(kind=failure.kind, wrong_side="candidate", message=failure.message)
+        return _failed(walk, span, symptom)
+    if span.copied:
+        return Ruling("python" if kernel_of(node) else "pass")
+    ruling = _held_to_bounds(walk, span, policy)
+    if ruling.symptom and ruling.symptom.kind == "value" and (policy.atol, policy.rtol) == (None, None):
+        return _second_opinion(walk, span, policy, ruling)
+    if ruling.status == "pass" and len(span.original.nodes) == len(span.converted.nodes) == 1:
+        for change in settings_changed(walk, span):
+            if "'s weight" in change:
+                ruling.notes.append(_note("unexercised", f"{change}, to no effect on these inputs"))
+    return ruling
+
+
+def rule_reduced(walk: Walk, span: Span, policy: Policy, impact: float) -> Ruling:
+    """An error that the new type does not explain is a finding if it reaches the outputs, and else a note."""
+    expected, actual = walk.results(span)
+    fits = list(quantization.fits(walk, span))
+    if span.error == math.inf:
+        ruling = _rule_special(walk, span, expected, actual)
+    elif _is_unaligned(span):
+        ruling = _rule_unaligned(walk, span, _GROSS_REDUCED)
+    elif span.coarseness.is_quantized:
+        ruling = _rule_quantized(walk, span, fits, impact)
+    elif span.error > _ROUNDINGS * span.coarseness.unit and (held := _PRECISIONS.get(span.coarseness.name)):
+        ruling = _held_to_bounds(walk, span, replace(policy, candidate=held))
+        ruling.notes.clear()
+    else:
+        ruling = Ruling()
+    if ruling.symptom and impact <= min(span.coarseness.unit, 2.0**-8):
+        told = f"{ruling.cause or ruling.symptom.message}, but that does not reach the outputs"
+        ruling = Ruling(notes=[_note("harmless", told)])
+    return replace(ruling, clipped=max((fit.clipped for fit in fits), default=None))
+
+
+def _rule_random(span: Span) -> Ruling:
+    ours, theirs = span.original.nodes[-1], span.converted.nodes[-1]
+    changed = list(attributes_changed(ours, theirs, ignored=("seed", "dtype")))
+    if changed := [line for line in changed if "not set" not in line]:  # optimisers write defaults out
+        message = "it draws from another distribution"
+        return Ruling(
+            "fail", Symptom(kind="value", wrong_side="candidate", message=message), "; ".join(changed)
+        )
+    return Ruling("random")
+
+
+def _held_to_bounds(walk: Walk, span: Span, policy: Policy) -> Ruling:
+    expected, actual = walk.results(span)
+    if _is_unaligned(span) and (policy.atol, policy.rtol) == (None, None):
+        close = screen(span.original, span.original.outputs[0], expected, actual, 2.0**-24)
+        return Ruling() if close else _rule_unaligned(walk, span, _GROSS)
+    judgement = judge_region(span.original, _by_name(walk.inputs(span)), [expected], [actual], policy)
+    if judgement.symptom:
+        return _failed(walk, span, judgement.symptom)
+    if judgement.status == "unjudged" and span.error > (_GROSS_REDUCED if span.coarseness else 10 * _GROSS):
+        return _failed(walk, span, _off_by(span, "and no bound could be derived"))
+    return Ruling(judgement.status, reason=judgement.reason, notes=judgement.notes)
+
+
+def _second_opinion(walk: Walk, span: Span, policy: Policy, ruling: Ruling) -> Ruling:
+    """The converted nodes may be right in exact arithmetic. Then their rounding is at fault, or the backend."""
+    if _is_unaligned(span):
+        return ruling
+    inputs = _by_name({value: walk.given(value) for value in span.converted.inputs})
+    expected, actual = walk.results(span)
+    try:
+        [exact] = right_values(span.converted, inputs)
+    except (NoOracle, InvalidInputs):
+        return ruling
+    if distance(expected, span.view.decode(exact)) > span.error / 8:
+        return ruling
+    if judge_region(span.converted, inputs, None, [span.view.encode(actual)], policy).status == "pass":
+        return Ruling(notes=[_note("accuracy", "the converted nodes are equivalent, but round more")])
+    cause = "the converted nodes are equivalent, and the backend computes them wrongly; try `onnxcheck check`"
+    return replace(ruling, cause=cause)
+
+
+def _rule_special(walk: Walk, span: Span, expected: Value, actual: Value) -> Ruling:
+    for right, got in pairs(expected, actual):
+        if right is None or got is None or right.shape != got.shape:
+            message = f"the shape is {outline(actual)}, and should be {outline(expected)}"
+            return _failed(walk, span, Symptom(kind="shape", wrong_side="candidate", message=message))
+        if is_float(right.dtype) and (wrong := np.isfinite(right) != np.isfinite(got)).any():
+            message = f"{wrong.sum():,} of {wrong.size:,} elements are finite on one side only"
+            symptom = Symptom(kind="special", wrong_side="candidate", message=message)
+            if (largest := np.abs(right[wrong]).max()) < math.inf and np.isinf(span.view.encode(right)).any():
+                return Ruling("fail", symptom, f"values up to {largest:.3g} overflow {span.coarseness.name}")
+            ruling = _failed(walk, span, symptom)
+            return replace(
+                ruling, cause=ruling.cause or f"a value inside leaves the range of {span.coarseness.name}"
+            )
+    return _failed(
+        walk, span, Symptom(kind="special", wrong_side="candidate", message="its NaN or infinities differ")
+    )
+
+
+def _rule_quantized(walk: Walk, span: Span, fits: list[quantization.Fit], impact: float) -> Ruling:
+    for fit in fits:
+        if fit.clipping_error > max(_CALIBRATED, span.error / 2):
+            return Ruling("fail", _off_by(span, f"with {fit.clipped:.1%} of the values clipped"), str(fit))
+        if 0 < fit.used < _FEW_CODES and impact > _FEW_CODES_IMPACT and span.error > _CALIBRATED:
+            return Ruling("fail", _off_by(span, f"with {fit.used:.1%} of the codes in use"), str(fit))
+    clipping = math.hypot(*(fit.clipping_error for fit in fits))
+    for amplified in (False, True):
+        explained = math.hypot(clipping, quantization.explained_error(walk, span, amplified=amplified))
+        if span.error <= _MARGIN * explained:
+            return Ruling()
+    ruling = _failed(walk, span, _off_by(span, f"where the quantisation steps explain {explained:.2g}"))
+    return replace(ruling, cause=ruling.cause or quantization.diagnosis(*walk.results(span)))
+
+
+def _rule_unaligned(walk: Walk, span: Span, gross: float) -> Ruling:
+    if span.error > gross:
+        return Ruling("fail", _off_by(span, "and no tensor inside matches one of the converted model's"))
+    return Ruling("unjudged", reason=f"not aligned; together these nodes differ by {span.error:.2g}")
+
+
+def _is_unaligned(span: Span) -> bool:
+    return (
+        sum(x.dtype != ir.DataType.INT64 for node in span.original.nodes for x in node.outputs[:1]) > _LARGEST
+    )
+
+
+def _off_by(span: Span, detail: str) -> Symptom:
+    error = span.error if math.isfinite(span.error) else None
+    message = f"its own relative error is {span.error:.2g}, {detail}"
+    return Symptom(kind="value", wrong_side="candidate", message=message, relative_error=error)
+
+
+def _failed(walk: Walk, span: Span, symptom: Symptom) -> Ruling:
+    if symptom.wrong_side == "unknown":  # the original is what the converted model should equal
+        symptom = structs.replace(symptom, wrong_side="candidate")
+    return Ruling("fail", symptom, "; ".join(changes(walk, span)[:3]))
+
+
+def _note(kind: str, message: str) -> Note:
+    return Note(kind=kind, message=message)
+
+
+def _by_name(tensors: Mapping[ir.Value, Value]) -> dict[str, Value]:
+    return {name_of(value): data for value, data in tensors.items()}

@@ -1,0 +1,135 @@
+"""What the sites have shown so far, over all samples, under the names of the original's nodes."""
+
+import math
+from collections.abc import Hashable
+
+from msgspec.structs import asdict, replace
+
+from onnxcheck.align.unfold import own_name
+from onnxcheck.align.walk import Span, Walk
+from onnxcheck.findings import Finding, NodeResult, Site, Symptom, Verdict
+from onnxcheck.graph.load import Loaded
+from onnxcheck.graph.region import name_of
+from onnxcheck.jobs.conversion.rulings import Ruling
+from onnxcheck.jobs.ledger import Ledger
+from onnxcheck.localize.pictures import error_map, subgraph
+
+_LEAST_COMPARED = 0.5  # of the nodes that ran, for a pass
+
+
+class Tally:
+    def __init__(self, original: Loaded) -> None:
+        self.ledger, self.sample = Ledger(original), 0
+        self._nodes = {name_of(node): node for node in original.model.graph.all_nodes()}
+        self._outputs = {name_of(value): value for value in original.model.graph.outputs}
+        self._findings: dict[Hashable, Finding] = {}
+        self._sites: dict[tuple[str, ...], tuple[Site, float, float]] = {}  # with its error and impact
+        self._complete = True
+
+    def leave_out(self, what: str) -> None:
+        if what not in self.ledger.not_checked:
+            self.ledger.not_checked.append(what)
+
+    def doubt(self, what: str) -> None:
+        """Leaves out something without which there is no pass."""
+        self.leave_out(what)
+        self._complete = False
+
+    def add(self, walk: Walk, span: Span, ruling: Ruling, impact: float | None, drift: float) -> None:
+        names = node_names(span)
+        for note in ruling.notes:
+            self.ledger.note(replace(note, nodes=names))
+        if ruling.symptom:
+            self._add_finding(walk, span, ruling, impact)
+        elif ruling.status == "pass":
+            self.ledger.prove(names)
+        else:
+            self.ledger.mark(names, ruling.status, ruling.reason)
+        if node := self._nodes.get(own_name(span.original.nodes[-1])):
+            self.ledger.measure("local_error", [(node.outputs[0], span.error)])
+            self.ledger.measure("accumulated_error", [(node.outputs[0], drift)])
+        if impact is not None:
+            known, error, before = self._sites.get(tuple(names), (None, 0.0, 0.0))
+            error, impact = max(error, span.error), max(before, impact)
+            shares = [x for x in (ruling.clipped, known and known.clipped) if isinstance(x, float)]
+            site = Site(
+                nodes=names,
+                op_types=self._op_types(names),
+                local_error=_finite(error),
+                impact=_finite(impact),
+                precision=span.coarseness.name,
+                sqnr=_finite(round(-20 * math.log10(error), 1)),
+                clipped=max(shares, default=None),
+            )
+            self._sites[tuple(names)] = site, error, impact
+
+    def close_sample(self, walk: Walk) -> None:
+        """Every node that an output needs is in a site."""
+        ran = [name for node in walk.original.order if (name := own_name(node))]
+        left = [name for name in ran if not self.ledger.has_run(name)]
+        self.ledger.mark(left, "skipped", "it matches nothing in the converted model, and no output needs it")
+
+    def blame_output(self, output: str, symptom: Symptom, cause: str, nodes: list[str] | None = None) -> None:
+        """For a fault of the model as a whole. Without `nodes`, the one that makes the output stands for it."""
+        producer = self._outputs[output].producer()
+        names = nodes or ([name_of(producer)] if producer else [])
+        self._merge(symptom.message, self._finding(symptom, names, cause))
+
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def sites(self) -> list[Site]:
+        return [site for site, *_ in sorted(self._sites.values(), key=lambda x: (-x[2], -x[1]))]
+
+    def verdict(self, nodes: list[NodeResult]) -> Verdict:
+        statuses = [node.status for node in nodes]
+        doubtful = statuses.count("unjudged") + statuses.count("unsupported")
+        enough = statuses.count("pass") >= _LEAST_COMPARED * (statuses.count("pass") + doubtful)
+        return self.ledger.verdict(self.findings(), finished=self._complete and enough)
+
+    def _add_finding(self, walk: Walk, span: Span, ruling: Ruling, impact: float | None) -> None:
+        assert ruling.symptom
+        names = node_names(span)
+        self.ledger.mark(names, "fail")
+        if any(names in finding.places for finding in self._findings.values()):
+            return
+        inputs = {name_of(value): data for value, data in walk.inputs(span).items()}
+        theirs = list(dict.fromkeys(filter(None, map(own_name, span.converted.nodes))))
+        remarks = [f"in the converted model: {', '.join(theirs[:4])}{', ...' if theirs[4:] else ''}"] * (
+            theirs != names
+        )
+        if impact is not None:
+            effect = (
+                f"by {impact:.2g} (relative L2)" if math.isfinite(impact) else "in shape, NaN or infinity"
+            )
+            remarks.append(f"alone, this site changes the outputs {effect}")
+        finding = replace(
+            self._finding(ruling.symptom, names, ruling.cause),
+            output=own_name(span.original.outputs[0]),
+            subgraph=subgraph(span.original, inputs),
+            error_map=None if span.failure else error_map(*walk.results(span)),
+            remarks=remarks,
+        )
+        self._merge((finding.kind, *finding.op_types, finding.cause or tuple(names)), finding)
+
+    def _finding(self, symptom: Symptom, names: list[str], cause: str) -> Finding:
+        known = {"nodes": names, "places": [names], "op_types": self._op_types(names), "cause": cause}
+        return Finding(**asdict(symptom) | known, sample=self.sample)
+
+    def _merge(self, key: Hashable, finding: Finding) -> None:
+        """The same change in many places is one finding."""
+        first = self._findings.setdefault(key, finding)
+        if finding.nodes not in first.places:
+            nodes = list(dict.fromkeys(first.nodes + finding.nodes))
+            self._findings[key] = replace(first, nodes=nodes, places=[*first.places, finding.nodes])
+
+    def _op_types(self, names: list[str]) -> list[str]:
+        return [self._nodes[name].op_type for name in names]
+
+
+def node_names(span: Span) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(own_name, span.original.nodes))))
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
