@@ -33,12 +33,13 @@ main(int(descriptor))
 
 class Process:
     def __init__(self, python: str = "") -> None:
-        self.channel, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
+        self._channel = self._socket.makefile("rwb")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         package = Path(__file__).parents[1] / "__init__.py"
         arguments = [str(theirs.fileno()), str(package), *([] if python else sys.path)]
         with theirs:
-            for end in (self.channel, theirs):
+            for end in (self._socket, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             self._child = subprocess.Popen(
                 [python or sys.executable, "-c", _BOOTSTRAP, *arguments],
@@ -53,12 +54,12 @@ class Process:
     def send(self, message: Any) -> None:
         """A dead worker shows in the `receive` that follows."""
         with suppress(OSError):
-            wire.send(self.channel, message)
+            wire.send(self._channel, message)
 
     def receive(self, timeout: float) -> Any:
         """Raises TimeoutError, or another OSError or EOFError if the worker died."""
-        self.channel.settimeout(timeout)
-        return wire.receive(self.channel)
+        self._socket.settimeout(timeout)
+        return wire.receive(self._channel)
 
     def cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
@@ -78,6 +79,6 @@ class Process:
     def stop(self) -> None:
         self.kill()
         self._child.wait()
-        for handle in (self.channel, self._log, self._child.stdin):
-            if handle is not None:
+        for handle in filter(None, (self._channel, self._socket, self._log, self._child.stdin)):
+            with suppress(OSError):  # what is still buffered has nowhere to go
                 handle.close()

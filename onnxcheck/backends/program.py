@@ -15,7 +15,7 @@ from onnxcheck.graph.infer import untyped
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.outline import outline, with_weights
 from onnxcheck.graph.region import Region, name_of
-from onnxcheck.graph.save import INLINE_BYTES, declare, region_proto, region_skeleton, weight_bytes, write
+from onnxcheck.graph.save import INLINE_BYTES, declare, region_bytes, region_skeleton, weight_bytes, write
 
 #: A whole model may take this many times the timeout of one region.
 WHOLE_PATIENCE = 10
@@ -47,7 +47,7 @@ class Scratch:
     def of_region(self, region: Region, feeds: Mapping[str, Value]) -> Program:
         tensors = {name_of(x): x.const_value for x in region.constants if x.const_value is not None}
         if sum(x.nbytes for x in tensors.values() if x.dtype != ir.DataType.STRING) <= INLINE_BYTES:
-            return region_proto(region, feeds).SerializeToString()
+            return region_bytes(region, feeds)
         proto = region_skeleton(region, feeds)
         proto.graph.initializer.extend(
             onnx.TensorProto(name=name, data_type=x.dtype) for name, x in tensors.items()

@@ -101,7 +101,7 @@ def _die_with_parent(lifeline: int) -> None:
 
 def main(descriptor: int) -> None:
     _die_with_parent(0)
-    channel, server = socket.socket(fileno=descriptor), Server()
+    channel, server = socket.socket(fileno=descriptor).makefile("rwb"), Server()
     with suppress(EOFError, ConnectionError):
         while True:
             wire.send(channel, server.answer(wire.receive(channel)))

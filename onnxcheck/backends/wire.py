@@ -7,7 +7,8 @@ leaves nothing behind.
 from __future__ import annotations
 
 import json
-import socket
+import math
+from io import BufferedRWPair
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,18 @@ import numpy as np
 from onnxcheck.numerics import dtypes
 
 
-def send(channel: socket.socket, message: Any) -> None:
+def send(channel: BufferedRWPair, message: Any) -> None:
     buffers: list[Any] = []
     header = json.dumps(_encode(message, buffers)).encode()
-    channel.sendall(len(header).to_bytes(8, "little") + header)
-    for buffer in buffers:
-        channel.sendall(buffer)
+    for buffer in (len(header).to_bytes(8, "little"), header, *buffers):
+        channel.write(buffer)
+    channel.flush()
 
 
-def receive(channel: socket.socket) -> Any:
+def receive(channel: BufferedRWPair) -> Any:
     """Raises EOFError when the other end is gone."""
-    size = int.from_bytes(_read(channel, 8).tobytes(), "little")
-    return _decode(json.loads(_read(channel, size).tobytes()), channel)
+    size = int.from_bytes(_read(channel, 8), "little")
+    return _decode(json.loads(_read(channel, size)), channel)
 
 
 def _encode(item: Any, buffers: list[Any]) -> Any:
@@ -48,7 +49,7 @@ def _encode(item: Any, buffers: list[Any]) -> Any:
     return [_encode(part, buffers) for part in item] if isinstance(item, list | tuple) else item
 
 
-def _decode(item: Any, channel: socket.socket) -> Any:
+def _decode(item: Any, channel: BufferedRWPair) -> Any:
     match item:
         case list():
             return [_decode(part, channel) for part in item]
@@ -56,22 +57,20 @@ def _decode(item: Any, channel: socket.socket) -> Any:
             return {key: _decode(value, channel) for key, value in pairs}
         case {"tensor": code, "shape": shape}:
             dtype = dtypes.from_onnx(code)
-            raw = _read(channel, dtypes.packed_size(dtype, int(np.prod(shape))))
+            raw = np.empty(dtypes.packed_size(dtype, math.prod(shape)), np.uint8)
+            if channel.readinto(raw.data) < raw.size:
+                raise EOFError
             return dtypes.unpack(raw, dtype, tuple(shape))
         case {"strings": texts, "shape": shape}:
             return np.array(texts, object).reshape(shape)
         case {"bytes": size}:
-            return _read(channel, size).tobytes()
+            return _read(channel, size)
         case {"path": path}:
             return Path(path)
     return item
 
 
-def _read(channel: socket.socket, size: int) -> dtypes.Array:
-    buffer = np.empty(size, np.uint8)
-    rest = buffer.data
-    while rest:
-        if not (count := channel.recv_into(rest)):
-            raise EOFError
-        rest = rest[count:]
-    return buffer
+def _read(channel: BufferedRWPair, size: int) -> bytes:
+    if len(data := channel.read(size)) < size:
+        raise EOFError
+    return data

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf import wrappers_pb2
 from onnx_ir import serde
 
 from onnxcheck.files import StrPath, staged
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.weights import weights
+from onnxcheck.numerics.dtypes import pack
 
 #: More weights than this go to a file beside the model: a protobuf ends at 2 GB.
 INLINE_BYTES = 1 << 30
@@ -62,6 +64,30 @@ def region_proto(region: Region, feeds: Mapping[str, Any] | None = None) -> onnx
         serde.serialize_tensor_into(tensor, value.const_value)
         tensor.name = name_of(value)
     return proto
+
+
+def region_bytes(region: Region, feeds: Mapping[str, Any]) -> bytes:
+    """`region_proto`, serialised with one copy of each weight where protobuf makes three.
+
+    A protobuf that follows another is merged into it, so each weight can follow as a model of its own.
+    """
+    parts: list[Any] = [region_skeleton(region, feeds).SerializeToString()]
+    for value in region.constants:
+        tensor = value.const_value
+        assert tensor is not None
+        if tensor.dtype == ir.DataType.STRING:
+            return region_proto(region, feeds).SerializeToString()
+        head = onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+        fields = [head.SerializeToString(), *_field(head.RAW_DATA_FIELD_NUMBER, [pack(tensor.numpy())])]
+        initializer = _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, fields)
+        parts += _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, initializer)
+    return b"".join(parts)
+
+
+def _field(number: int, parts: list[Any]) -> list[Any]:
+    """The tag and length that protobuf puts before bytes or a message."""
+    length = wrappers_pb2.UInt64Value(value=sum(map(len, parts))).SerializeToString()[1:] or b"\0"
+    return [bytes([number << 3 | 2]), length, *parts]
 
 
 def fitting_shape(value: ir.Value, data: Any) -> ir.Shape | None:

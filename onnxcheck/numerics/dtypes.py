@@ -6,6 +6,7 @@ imports ml_dtypes only when a narrow type turns up.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,11 @@ def from_onnx(code: int) -> np.dtype[Any]:
 
 
 def to_onnx(dtype: DTypeLike) -> int:
-    dtype = np.dtype(dtype)
+    return _code(np.dtype(dtype))
+
+
+@cache  # NumPy takes 20 us to name a type
+def _code(dtype: np.dtype[Any]) -> int:
     name = "object" if dtype.kind in "SUT" else dtype.name
     if name not in _CODES:
         raise ValueError(f"ONNX has no element type for {dtype}")

@@ -56,8 +56,8 @@ def test_values_cross_the_wire_unchanged():
     ]
     near, far = socket.socketpair()
     with near, far:
-        wire.send(near, {"arrays": arrays, 3: [None, b"\xff", Path("a")]})
-        message = wire.receive(far)
+        wire.send(near.makefile("rwb"), {"arrays": arrays, 3: [None, b"\xff", Path("a")]})
+        message = wire.receive(far.makefile("rwb"))
     assert message[3] == [None, b"\xff", Path("a")]
     assert list(map(repr, message["arrays"])) == list(map(repr, arrays))
 
