@@ -93,7 +93,7 @@ class NodeResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     op_type: str
     status: Status
     reason: str = ""
-    # Relative L2 errors of the node's output, where they were measured.
+    # Relative L2 errors of the node's output, where they were measured. For integers, the share that differs.
     local_error: float | None = None  # given the reference's inputs
     accumulated_error: float | None = None  # given what the candidate computed before it
 
@@ -127,11 +127,13 @@ class CaseResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reason: str = ""
 
 
-class OutputError(Struct, frozen=True, kw_only=True):
+class OutputError(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How far the untouched model's output on the candidate is from the reference's, at worst."""
 
     output: str
-    relative_error: float | None  # None where shapes, types or non-finite values differ
+    # One of the two is given, unless shapes, types or non-finite values differ.
+    relative_error: float | None  # L2, of floats
+    unequal_share: float | None = None  # of integers, booleans and strings
 
 
 class Report(Struct, kw_only=True):

@@ -10,9 +10,9 @@ from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Observation, Pair, run_region
 from onnxcheck.backends.placement import fell_back
 from onnxcheck.backends.program import WHOLE_PATIENCE, WholeModel, fed_name
-from onnxcheck.backends.worker import Failure, Job, Outcome, Outputs
+from onnxcheck.backends.worker import Failure, Job, Outcome, Outputs, Worker
 from onnxcheck.execute.engine import Engine
-from onnxcheck.findings import OutputError, Symptom
+from onnxcheck.findings import Note, OutputError, Symptom
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region, is_constant, name_of, subgraphs
@@ -20,11 +20,15 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.regions import RegionPass, Trace
 from onnxcheck.jobs.replay import Change, replay
 from onnxcheck.judge.assess import assess
-from onnxcheck.judge.screen import distance
-from onnxcheck.judge.spread import AMPLITUDES, Divergence, divergences, perturbed
+from onnxcheck.judge.screen import distance, is_exact, rounds
+from onnxcheck.judge.spread import RUNS, Divergence, Noise, divergences
 from onnxcheck.localize.incident import Incident
 from onnxcheck.localize.trial import BOUNDED_NODES
 from onnxcheck.numerics.precision import unit_roundoff
+
+_CHAOTIC = 0.3  # an output that may differ by this much has proved little
+# Faults that were found may act differently in the whole model. As noise of this amplitude, twice as much.
+_KNOWN_FAULTS = 5
 
 
 @dataclass
@@ -41,6 +45,7 @@ class UntouchedRun:
         self._pair: Pair = self.regions.pair
         self._ledger = self.regions.ledger
         self._once = [step for step in self.engine.plan.steps if step.role in ("random", "python")]
+        self._exact: set[str] = set()  # the outputs whose error is a share of unequal elements
         policy = self.regions.policy
         self._precision = max(policy.reference, policy.candidate, key=lambda x: unit_roundoff(np.float32, x))
 
@@ -67,7 +72,9 @@ class UntouchedRun:
 
     def end_to_end(self) -> list[OutputError]:
         return [
-            OutputError(output=name, relative_error=x if x < math.inf else None)
+            OutputError(output=name, relative_error=None, unequal_share=x)
+            if name in self._exact and x < math.inf
+            else OutputError(output=name, relative_error=x if x < math.inf else None)
             for name, x in self.errors.items()
         ]
 
@@ -122,50 +129,55 @@ class UntouchedRun:
         names = [name_of(value) for value in self.loaded.model.graph.outputs]
         for name, right, got in zip(names, trace.outputs, outcome.values, strict=True):
             self.errors[name] = max(self.errors.get(name, 0), distance(right, got))
-        apart = divergences(trace.outputs, outcome.values, self._precision)
-        if not all(each.explained for each in apart):
-            self._check_zero_signs(feeds, trace, sample)
-            apart = self._beyond_the_regions(apart, outcome, feeds, trace)
-        if unexplained := [
-            (name, each) for name, each in zip(names, apart, strict=True) if not each.explained
-        ]:
-            self._diverged(*unexplained[0], outcome, {**feeds, **self._recorded(trace)}, trace, sample)
-        if not self.incidents:
-            self.fallback = (self.fallback or set()) | self._placement(outcome)
+            if is_exact(right):
+                self._exact.add(name)
+        apart = self._beyond_the_regions(outcome, feeds, trace, sample)
+        for name, each in zip(names, apart, strict=True):
+            if not each.explained:
+                self._diverged(name, each, outcome, {**feeds, **self._recorded(trace)}, trace, sample)
+                return
+            if _is_chaotic(each):
+                message = (
+                    f"rounding alone moves {name!r} so far that it could hide a fault which no region shows"
+                )
+                self._ledger.note(Note(kind="sensitive", message=message))
+        self.fallback = (self.fallback or set()) | self._placement(outcome)
 
     def _beyond_the_regions(
-        self, apart: list[Divergence], outcome: Outputs, feeds: Mapping[str, Value], trace: Trace
+        self, outcome: Outputs, feeds: Mapping[str, Value], trace: Trace, sample: int
     ) -> list[Divergence]:
-        """Discounts what the regions' own differences, and then what rounding, does to the outputs."""
-        worker = self._pair.reference
-        if (chained := replay(self.engine, self._pair, feeds, trace, self._pair.candidate)) is not None:
-            from_chained = divergences(chained, outcome.values, self._precision)
-            if self._region_incidents() or all(each.explained for each in from_chained):
-                apart, worker = from_chained, self._pair.candidate
-            else:
-                for each, value in zip(apart, chained, strict=True):
-                    each.admit(value, 1)
-        elif self._region_incidents():
-            return divergences(outcome.values, outcome.values, self._precision)  # nothing to tell them apart
-        for seed, amplitude in enumerate(AMPLITUDES):
-            if all(each.explained for each in apart):
-                break
-            noisy = replay(self.engine, self._pair, feeds, trace, worker, self._noise(trace, seed, amplitude))
-            for each, value in zip(apart, noisy or (), strict=False):
-                each.admit(value, amplitude)
+        """Discounts what rounding, and the regions' own differences, do to the outputs. Cheap steps come first."""
+
+        def add_noise(apart: list[Divergence], worker: Worker, runs: Sequence[tuple[int, int]]) -> None:
+            for seed, amplitude in runs:
+                if not _explained(apart):
+                    change = _noisy(Noise(self._precision, seed, amplitude), trace)
+                    noisy = replay(self.engine, self._pair, feeds, trace, worker, change)
+                    for each, value in zip(apart, noisy or (), strict=False):
+                        each.admit(value, amplitude)
+
+        accepted = (x for differences in trace.differences.values() for x in differences)
+        apart = divergences(trace.outputs, outcome.values, self._precision, accepted)
+        if not self._region_incidents():
+            add_noise(apart, self._pair.reference, RUNS[:1])  # the reference still has its sessions
+        if _explained(apart) and not any(map(_is_chaotic, apart)):
+            return apart
+        self._check_zero_signs(feeds, trace, sample)
+
+        chained = replay(self.engine, self._pair, feeds, trace, self._pair.candidate)
+        # Without that run, nothing tells a fault of the whole from the effect of those that were found.
+        from_chained = divergences(chained or outcome.values, outcome.values, self._precision)
+        if self._region_incidents():
+            for each, value in zip(from_chained, trace.outputs, strict=True):
+                each.admit(value, _KNOWN_FAULTS)
+            add_noise(from_chained, self._pair.candidate, RUNS)
+            return from_chained
+        if chained and _explained(from_chained):
+            return from_chained
+        for each, value in zip(apart, chained or (), strict=False):
+            each.admit(value, 1)
+        add_noise(apart, self._pair.reference, RUNS[1:])
         return apart
-
-    def _noise(self, trace: Trace, seed: int, amplitude: float) -> Change:
-        rng = np.random.default_rng(seed)
-
-        def change(step: Step, _: Mapping[str, Value], values: list[Value]) -> list[Value]:
-            seen = trace.differences.get(step) or [0.0] * len(values)
-            return [
-                perturbed(x, least, self._precision, amplitude, rng)
-                for x, least in zip(values, seen, strict=True)
-            ]
-
-        return change
 
     def _check_zero_signs(self, feeds: Mapping[str, Value], trace: Trace, sample: int) -> None:
         """The sign of an arithmetic zero is a finding only if it changes an output."""
@@ -182,10 +194,7 @@ class UntouchedRun:
                 ]
 
             outputs = replay(self.engine, self._pair, feeds, trace, self._pair.reference, change)
-            return not all(
-                each.explained
-                for each in divergences(trace.outputs, outputs or trace.outputs, self._precision)
-            )
+            return not _explained(divergences(trace.outputs, outputs or trace.outputs, self._precision))
 
         if (steps := list(trace.zero_signs)) and changes_an_output(steps):
             step = next((step for step in steps if len(steps) == 1 or changes_an_output([step])), steps[0])
@@ -203,9 +212,13 @@ class UntouchedRun:
         sample: int,
     ) -> None:
         gap, allowed = float(apart.gaps.max()), float(apart.allowed.max())
-        message = (
-            f"only the untouched model shows it: off by {gap:.2g}, where rounding explains {allowed:.2g}"
-        )
+        if gap == math.inf:
+            extent = "it differs in shape, type, NaN or infinity"
+        elif name in self._exact:
+            extent = f"{100 * gap:.3g}% of the elements differ, where rounding explains {100 * allowed:.3g}%"
+        else:
+            extent = f"off by {gap:.2g}, where rounding explains {allowed:.2g}"
+        message = f"only the untouched model shows it: {extent}"
         symptom = Symptom(kind="value", wrong_side="unknown", message=message, output=name)
         if len(self.loaded.model.graph) <= BOUNDED_NODES and not self._once and not self._region_incidents():
             # A few noisy runs can miss a tie, which the oracle's intervals do not.
@@ -258,3 +271,22 @@ class UntouchedRun:
                 ledger.mark([name_of(node)], "fallback")
             else:
                 ledger.prove([name_of(node)])
+
+
+def _explained(apart: Sequence[Divergence]) -> bool:
+    return all(each.explained for each in apart)
+
+
+def _is_chaotic(each: Divergence) -> bool:
+    return bool(each.gaps[0] and each.allowed[0] > _CHAOTIC)
+
+
+def _noisy(noise: Noise, trace: Trace) -> Change:
+    def change(step: Step, _: Mapping[str, Value], values: list[Value]) -> list[Value]:
+        seen = trace.differences.get(step) or [0.0] * len(values)
+        return [
+            noise.add(x, least, rounded=rounds(step.region, output))
+            for output, x, least in zip(step.region.outputs, values, seen, strict=True)
+        ]
+
+    return change

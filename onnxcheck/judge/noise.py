@@ -59,7 +59,8 @@ class Errors:
         size, count = l2(self.shares), self.shares.size
         if not size or np.abs(self.shares).mean() * math.sqrt(count) < size / 4:  # 0.8 for a bell curve
             return False
-        limit = min(0.9, 0.2 + 3 / math.sqrt(count))
+        # A float16 accumulator drops small terms, which correlates by 0.25 in MiniLM's attention on WebGPU.
+        limit = min(0.9, 0.6 + 3 / math.sqrt(count))
         return all(self.fit(pattern)[1] <= limit for pattern in patterns)
 
     def fit(self, pattern: Array) -> tuple[float, float]:

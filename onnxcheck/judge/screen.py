@@ -113,6 +113,15 @@ def distance(expected: Value, actual: Value) -> float:
     return max((_distance(e, a) for e, a in pairs(expected, actual)), default=0.0)
 
 
+def is_exact(value: Value) -> bool:
+    """Whether `distance` counts this value's unequal elements: it has no floats."""
+    return not any(x is not None and _is_inexact(x) for x, _ in pairs(value, value))
+
+
+def _is_inexact(array: Array) -> bool:
+    return is_float(array.dtype) or array.dtype.kind == "c"
+
+
 def pairs(expected: object, actual: object) -> Iterator[tuple[Array | None, Array | None]]:
     """The tensors of two values, side by side. A pair of None stands for structures that differ."""
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
@@ -192,7 +201,7 @@ def _is_close(e: Array, a: Array, unit: float, limits: Limits) -> bool:
 def _distance(e: Array | None, a: Array | None) -> float:
     if e is None or a is None or (e.shape, e.dtype) != (a.shape, a.dtype):
         return math.inf
-    if not is_float(e.dtype) and e.dtype.kind != "c":
+    if not _is_inexact(e):
         return np.count_nonzero(e != a) / max(e.size, 1)
     error = norm = 0.0
     for values, errors in _errors(e, a):

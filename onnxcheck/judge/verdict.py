@@ -88,7 +88,7 @@ class _Trial:
         elif not (compared and self.policy.screen and self.passes_screen()):
             self.ask_oracle()
         if self.judgement.status == "pass" and (
-            emptiness := _emptiness(self.inputs, next(iter(self.results.values())))
+            emptiness := _emptiness(self.region, next(iter(self.results.values())))
         ):
             self.note("vacuous", f"the result is {emptiness} on these inputs, so the pass proves little")
         if (self.unequal or self.judgement.symptom) and (
@@ -260,7 +260,7 @@ def _counted(count: int, size: int, problem: str) -> str:
     return f"{count:,} of {size:,} elements {'is' if count == 1 else 'are'} {problem}"
 
 
-def _emptiness(inputs: Mapping[str, Value], results: Sequence[Value]) -> str | None:
+def _emptiness(region: Region, results: Sequence[Value]) -> str | None:
     """How every result is trivial, if it is. Zeros made from a shape alone are not."""
     tensors = [x for x, _ in pairs(list(results), list(results)) if x is not None]
     if not (filled := [x for x in tensors if x.size]):
@@ -269,5 +269,11 @@ def _emptiness(inputs: Mapping[str, Value], results: Sequence[Value]) -> str | N
         return None
     if all(np.isnan(x.flat[0]) and np.isnan(x).all() for x in filled):
         return "all NaN"
-    computed = any(isinstance(x, np.ndarray) and is_float(x.dtype) for x in inputs.values())
-    return "all zero" if computed and not any(x.flat[:256].any() or x.any() for x in filled) else None
+    if any(x.flat[:256].any() or x.any() for x in filled):
+        return None
+    read = {value for node in region.nodes if node.op_type not in ("Shape", "Size") for value in node.inputs}
+    return (
+        "all zero"
+        if any(x in read and x.dtype and x.dtype.is_floating_point() for x in region.inputs)
+        else None
+    )

@@ -117,16 +117,14 @@ def gaps(report: Report) -> list[str]:
 
 
 def end_to_end(report: Report) -> str:
-    errors = sorted(
-        report.end_to_end, key=lambda x: float("inf") if x.relative_error is None else x.relative_error
-    )
-    if not errors:
-        return ""
-    worst = errors[-1]
-    if worst.relative_error is None:
-        return f"{worst.output} differs in shape, type, NaN or infinity"
-    if not worst.relative_error:
-        return "every output is identical"
-    return f"relative error {worst.relative_error:.2g} in {worst.output}" + (
-        ", the worst output" if errors[1:] else ""
-    )
+    """The worst float output, and the worst of the others."""
+    errors, parts = report.end_to_end, []
+    if unlike := [x.output for x in errors if x.relative_error is None and x.unequal_share is None]:
+        return f"{unlike[0]} differs in shape, type, NaN or infinity"
+    if floats := [(x.relative_error, x.output) for x in errors if x.relative_error]:
+        error, output = max(floats)
+        parts.append(f"relative error {error:.2g} in {output}{', the worst output' * (len(floats) > 1)}")
+    if others := [(x.unequal_share, x.output) for x in errors if x.unequal_share]:
+        share, output = max(others)
+        parts.append(f"{100 * share:.3g}% of the elements of {output} differ")
+    return "; ".join(parts) or ("every output is identical" if errors else "")
