@@ -21,7 +21,7 @@ from onnxcheck.oracle.bounds import (
 )
 from onnxcheck.oracle.ops.elementwise import add, div, is_short, maximum, minimum, mul, number, sub
 from onnxcheck.oracle.ops.logic import where
-from onnxcheck.oracle.ops.reductions import argmax, reduced_axes
+from onnxcheck.oracle.ops.reductions import argmax, floats, reduced_axes
 from onnxcheck.oracle.ops.transcendental import erf, exp, fitted, log, sigmoid, tanh
 from onnxcheck.oracle.registry import kernel
 
@@ -76,6 +76,13 @@ def thresholded_relu(x: Interval, *, alpha: float = 1.0) -> Interval:
 @kernel("Elu")
 def elu(x: Interval, *, alpha: float = 1.0) -> Interval:
     return _hinged(x, x, mul(parameter(alpha, x), sub(exp(x), number(1, x))))
+
+
+@kernel("Celu")
+def celu(x: Interval, *, alpha: float = 1.0) -> Interval:
+    """onnx's function body turns a scalar into a vector."""
+    current().fused = True
+    return _hinged(x, x, mul(parameter(alpha, x), sub(exp(div(x, parameter(alpha, x))), number(1, x))))
 
 
 @kernel("Selu", since=6)
@@ -170,7 +177,7 @@ def reduce_log_sum_exp(
     noop_with_empty_axes: int = 0,
 ) -> Interval:
     chosen = reduced_axes(x, given, axes, noop_with_empty_axes)
-    top, _, _, norm = shifted_exponentials(x, chosen)
+    top, _, _, norm = shifted_exponentials(floats(x), chosen)
     result = moved(lambda m, y: np.where(np.isinf(m), m, y), top, add(top, log(norm)))
     result = unspecified(result, np.isnan(top.value), "NaN in a maximum or a minimum")
     return result if keepdims else moved(lambda v: v.squeeze(chosen), result)

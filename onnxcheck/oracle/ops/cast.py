@@ -42,6 +42,8 @@ def converted(x: Interval, dtype: np.dtype[Any], saturate: int = 1, opset: int =
 
 def _to_integer(x: Interval, dtype: np.dtype[Any]) -> Interval:
     lowest, highest = span(dtype)
+    if x.dtype.kind == "b":
+        return retyped(x, dtype)
     if not x.is_float:  # wraps
         result = monotone(lambda v: v.astype(dtype), x, dtype=dtype)
         return freed(result, (x.lo != x.hi) & ((x.lo < lowest) | (x.hi > highest)))

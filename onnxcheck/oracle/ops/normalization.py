@@ -1,5 +1,7 @@
 """Normalisations."""
 
+import math
+
 import numpy as np
 
 from onnxcheck.numerics.dtypes import Array, from_onnx
@@ -108,7 +110,8 @@ def group_normalization(
     require(x.ndim > 1 and x.shape[1] % num_groups == 0, "the channels do not divide into groups")
     if opset < 21:  # one parameter for each group
         scale, bias = (moved(lambda v: v.repeat(x.shape[1] // num_groups), each) for each in (scale, bias))
-    groups = moved(lambda v: v.reshape(x.shape[0], num_groups, -1), stashed(x, stash_type))
+    size = math.prod(x.shape[1:]) // num_groups
+    groups = moved(lambda v: v.reshape(x.shape[0], num_groups, size), stashed(x, stash_type))
     normal = moved(lambda v: v.reshape(x.shape), _standardized(groups, (2,), epsilon))
     return _affine(x, normal, _by_channel(x, scale), _by_channel(x, bias))
 

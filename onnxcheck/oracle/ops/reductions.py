@@ -92,15 +92,15 @@ def reduce_sum_square(x: Interval, axes: Axes) -> Interval:
 
 @reduction("ReduceL2")
 def reduce_l2(x: Interval, axes: Axes) -> Interval:
-    return sqrt(reduce_sum_square(_floats(x), axes))
+    return sqrt(reduce_sum_square(floats(x), axes))
 
 
 @reduction("ReduceLogSum")
 def reduce_log_sum(x: Interval, axes: Axes) -> Interval:
-    return log(reduce_sum(_floats(x), axes))
+    return log(reduce_sum(floats(x), axes))
 
 
-def _floats(x: Interval) -> Interval:
+def floats(x: Interval) -> Interval:
     if not x.is_float:
         raise NoOracle("the spec does not say how this reduction rounds to an integer")
     return x

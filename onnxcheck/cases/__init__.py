@@ -1,0 +1,1 @@
+"""Conformance cases: small models with their inputs, each rebuilt from its id."""

@@ -1,0 +1,50 @@
+"""The node cases of the installed onnx package."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxcheck.cases.case import Answer, Case, Stimulus
+from onnxcheck.cases.sketch import type_name
+
+PREFIX = "onnx/"
+
+
+def published_cases() -> Iterator[Case]:
+    """Takes seconds: onnx computes them when they are imported."""
+    from onnx.backend.test.loader import load_model_tests
+
+    state = np.random.get_state()  # onnx seeds the global generator
+    with warnings.catch_warnings(action="ignore"):
+        tests: list[Any] = load_model_tests(kind="node")
+    np.random.set_state(state)
+    op_types = {test.name: test.model.graph.node[0].op_type for test in tests if test.model.graph.node}
+    for test in tests:
+        graph, stem = test.model.graph, re.sub(r"_expanded(_ver\d+)?$", "", test.name)
+        op_type = op_types[stem] if stem == test.name else f"pattern:{op_types[stem]}_expanded"
+        opset = max((x.version for x in test.model.opset_import if x.domain in ("", "ai.onnx")), default=0)
+        code = next(
+            (code for x in (*graph.input, *graph.output) if (code := x.type.tensor_type.elem_type)), 1
+        )
+        dtype = type_name(onnx.helper.tensor_dtype_to_np_dtype(code))
+        build = partial(_build, test.model, *test.data_sets[0], test.atol, test.rtol)
+        yield Case(PREFIX + test.name, op_type, dtype, opset, build)
+
+
+def _build(model: onnx.ModelProto, inputs: Any, outputs: Any, atol: float, rtol: float) -> Stimulus:
+    feeds = {info.name: _plain(value) for info, value in zip(model.graph.input, inputs, strict=False)}
+    return Stimulus(model, feeds, ["onnx's own cases"], Answer(_plain(list(outputs)), atol, rtol))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    array = None if value is None else np.asarray(value)
+    return array.astype(object) if array is not None and array.dtype.kind == "U" else array
