@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnxcheck.jobs.availability import list_backends
     from onnxcheck.jobs.conversion.api import compare
     from onnxcheck.jobs.library import get_library_path
+    from onnxcheck.jobs.sweep.api import conformance
     from onnxcheck.report.json import load_report
 
 # People check private models. This has to come before the runtimes are imported.
@@ -29,6 +30,7 @@ __all__ = [
     "Unsupported",
     "check",
     "compare",
+    "conformance",
     "get_library_path",
     "list_backends",
     "load_report",
@@ -47,6 +49,7 @@ _MODULES = {
     "jobs.availability": ("list_backends",),
     "jobs.conversion.api": ("compare",),
     "jobs.library": ("get_library_path",),
+    "jobs.sweep.api": ("conformance",),
     "report.json": ("load_report",),
 }
 

@@ -21,6 +21,7 @@ Status = Literal[
     "skipped",
 ]
 CaseStatus = Literal["pass", "fail", "crash", "timeout", "unsupported", "fallback", "mistrusted", "known"]
+FAILURES: tuple[CaseStatus, ...] = ("fail", "crash", "timeout")
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
@@ -72,6 +73,7 @@ class Finding(Symptom, frozen=True, kw_only=True):
     sample: int = 0
     optimizers: list[str] = []  # passes whose disabling cures the fault; `workaround` has a sufficient set
     cause: str = ""
+    condition: str = ""  # of `conformance`: what sets the failing cases apart from those that pass
     workaround: dict[str, str] = {}  # "python" and "backend"; present only when it was run and worked
     excerpt: str = ""  # the first place as ONNX text
     subgraph: list[Vertex] = []  # the same, to draw

@@ -156,6 +156,12 @@ class Worker:
         """Frees every session."""
         self._ask("release", self._make_room(_CACHE_BYTES))
 
+    def placement(self, program: Program) -> Outputs | Failure:
+        """Loads without running, for a model whose run gave no answer. The result has no values."""
+        answer = self._ask("load", number := next(self._numbers), program, False, self._overrides, [])
+        self._ask("release", [number])
+        return answer if isinstance(answer, Failure) else Outputs([], **answer)
+
     def optimize(self, program: Program, patience: float = 1) -> bytes | Failure | None:
         with tempfile.TemporaryDirectory(prefix="onnxcheck-") as scratch:
             return self._ask("optimize", program, Path(scratch), patience=patience)

@@ -21,7 +21,6 @@ class Answer:
 class Stimulus:
     model: onnx.ModelProto
     feeds: Mapping[str, Any]
-    traits: Sequence[str] = ()  # what sets it apart from its op's other cases; failures are grouped by these
     answer: Answer | None = None
     hollow: str = ""  # why a pass would prove nothing, if its maker can tell
 

@@ -155,9 +155,7 @@ def _build(key: str, name: str, opset: int, dtype: str, change: str) -> Stimulus
         d = Sketch(f"{key}#{attempt}", name, opset, np.dtype(dtype), "plain")
         PATTERNS[name].draw(d)
         kind = change if attempt < _TRIES // 8 else d.pick(*_CHANGES)
-        d.traits = [f"another {kind}" if kind != "exact" else kind]
         if kind == "exact" or _changed(d, _CHANGES[kind]):
-            d.traits += sorted({node.op_type for node in d.graph.node})
             with suppress(onnx.shape_inference.InferenceError, InvalidInputs):
                 stimulus = d.finish()
                 with suppress(NoOracle):  # shape inference alone lets some invalid models through

@@ -38,7 +38,7 @@ def published_cases() -> Iterator[Case]:
 
 def _build(model: onnx.ModelProto, inputs: Any, outputs: Any, atol: float, rtol: float) -> Stimulus:
     feeds = {info.name: _plain(value) for info, value in zip(model.graph.input, inputs, strict=False)}
-    return Stimulus(model, feeds, ["onnx's own cases"], Answer(_plain(list(outputs)), atol, rtol))
+    return Stimulus(model, feeds, Answer(_plain(list(outputs)), atol, rtol))
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """A model under construction. It fits each call to the op's schema at the case's opset."""
 
 import re
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -55,7 +54,6 @@ class Sketch(Draw):
         self.graph = onnx.GraphProto(name="case")
         self.tensors: dict[str, Any] = {}
         self.fed: list[str] = []  # the rest of `tensors` are constants
-        self.traits = [flavour]
 
     def has(self, name: str) -> bool:
         """Whether this version of the op has the attribute or the input."""
@@ -124,29 +122,6 @@ class Sketch(Draw):
         names, share = list(self.tensors), self.pick(0, 0.5, 1)
         first = self.pick(*names[:1] * 4, *names[:2]) if names else ""
         self.fed = [x for x in names if x == first or isinstance(self.tensors[x], list) or self.chance(share)]
-        self.traits += self._traits(self.graph.node[0])
-
-    def _traits(self, node: onnx.NodeProto) -> Iterator[str]:
-        for attribute in node.attribute:
-            value = helper.get_attribute_value(attribute)
-            if isinstance(value, bytes):
-                yield f"{attribute.name}={value.decode()}"
-                if value.startswith(b"SAME_"):
-                    yield f"{attribute.name}=SAME"
-            elif attribute.name in ("to", "dtype", "output_dtype", "output_datatype"):
-                yield f"{attribute.name}={type_name(from_onnx(value))}"
-            else:
-                yield attribute.name
-                if isinstance(value, int):
-                    yield f"{attribute.name}={value}"
-        formals = [x.name for x in getattr(schema_of(self.op_type, self.opset), "inputs", ())]
-        for formal, name in zip(formals, node.input, strict=False):
-            if isinstance(tensor := self.tensors.get(name), np.ndarray):
-                yield from (f"{formal} given", f"{formal} of rank {tensor.ndim}")
-                yield f"{formal} {'at run time' if name in self.fed else 'constant'}"
-                if tensor.dtype != self.dtype:
-                    yield f"{formal} in {type_name(tensor.dtype)}"
-        yield f"{len(node.output)} outputs"
 
     def _model(self, symbolic: bool) -> onnx.ModelProto:
         domains = {node.domain for node in self.graph.node} - {""}
@@ -173,8 +148,5 @@ class Sketch(Draw):
 
     def finish(self) -> Stimulus:
         """The outputs are the results that no node reads. Raises InferenceError if the model is not valid."""
-        symbolic = self.chance(0.25)
-        model = self._model(symbolic)
-        feeds = {info.name: self.tensors[info.name] for info in model.graph.input}
-        traits = [*self.traits, "symbolic sizes" if symbolic else "fixed sizes"]
-        return Stimulus(model, feeds, traits)
+        model = self._model(symbolic=self.chance(0.25))
+        return Stimulus(model, {info.name: self.tensors[info.name] for info in model.graph.input})

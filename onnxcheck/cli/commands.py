@@ -8,6 +8,7 @@ import typer
 from onnxcheck import defaults
 from onnxcheck.cli import options as o
 from onnxcheck.cli.compare import compare
+from onnxcheck.cli.conformance import conformance
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -194,6 +195,7 @@ def run(
 
 
 app.command()(compare)
+app.command()(conformance)
 
 
 @app.command()

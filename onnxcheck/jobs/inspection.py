@@ -158,9 +158,13 @@ def open_engine(loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> E
         raise InputError(f"{loaded.label}: {error}{advice(None, str(error))}") from error
 
 
-def versions(pair: Pair) -> dict[str, dict[str, str]]:
+def own_versions() -> dict[str, str]:
     own = {name: version(name) for name in ("onnxcheck", "onnx")}
-    own |= {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    return own | {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+
+
+def versions(pair: Pair) -> dict[str, dict[str, str]]:
+    own = own_versions()
     return {"onnxcheck": own, "reference": pair.reference.versions, "candidate": pair.candidate.versions}
 
 

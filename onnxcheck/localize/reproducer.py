@@ -33,7 +33,7 @@ def write_reproducer(
 ) -> tuple[Path, str]:
     """`symptom` is the specimen's own. Returns the folder, and what went wrong in verifying it, if anything."""
     right = trials.right_values(specimen)
-    folder = _free_folder(parent, finding.op_types)
+    folder = free_folder(parent, finding.op_types)
     with staged(folder) as stage:
         (data := stage / "test_data_set_0").mkdir(parents=True)
         onnx.save(_checkable(specimen, right), stage / "model.onnx")
@@ -51,7 +51,7 @@ def write_reproducer(
     return folder, problem
 
 
-def _free_folder(parent: Path, op_types: Sequence[str]) -> Path:
+def free_folder(parent: Path, op_types: Sequence[str]) -> Path:
     """Numbered on from what is there, so that an earlier run's reproducers stay."""
     numbers = [int(path.name[:3]) for path in parent.glob("[0-9][0-9][0-9]-*")]
     words = re.findall("[a-z0-9]+", " ".join(list(dict.fromkeys(op_types))[:3]).lower())

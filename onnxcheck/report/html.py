@@ -12,10 +12,8 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from onnxcheck.findings import CaseResult, CaseStatus, Report
+from onnxcheck.findings import FAILURES, CaseResult, CaseStatus, Report
 from onnxcheck.report import drawing, words
-
-_FAILURES = ("fail", "crash", "timeout")
 
 
 def render(report: Report) -> bytes:
@@ -34,7 +32,7 @@ def render(report: Report) -> bytes:
         nodes=[node for node in report.nodes if node.status != "constant"],
         matrix=_matrix(report.cases),
         statuses=get_args(CaseStatus),
-        failures=_FAILURES,
+        failures=FAILURES,
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -64,5 +62,5 @@ def _matrix(cases: Sequence[CaseResult]) -> dict[str, dict[str, Counter[str]]]:
     matrix: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for case in cases:
         matrix[case.op_type][case.dtype][case.status] += 1
-    failing = {case.op_type for case in cases if case.status in _FAILURES}
+    failing = {case.op_type for case in cases if case.status in FAILURES}
     return {op: matrix[op] for op in sorted(matrix, key=lambda op: (op not in failing, op))}

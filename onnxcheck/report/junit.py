@@ -1,8 +1,8 @@
-"""The report as JUnit XML, with one test case for each node."""
+"""The report as JUnit XML, with one test case for each node or conformance case."""
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from onnxcheck.findings import Finding, Report
+from onnxcheck.findings import CaseResult, Finding, Report
 from onnxcheck.report import words
 from onnxcheck.report.words import printable
 
@@ -13,15 +13,16 @@ def render(report: Report) -> bytes:
         suite.add_property(name, printable(getattr(report, name)))
     blamed = {name: finding for finding in reversed(report.findings) for name in finding.nodes}
     cases, shown = [], set()
-    for node in report.nodes:
-        if node.status == "constant":
+    for result in report.cases or report.nodes:
+        if result.status == "constant":
             continue
-        cases.append(case := TestCase(printable(node.name), printable(node.op_type)))
-        if finding := blamed.get(node.name):
-            case.result = [_failure(finding, report)]
+        name = result.id if isinstance(result, CaseResult) else result.name
+        cases.append(case := TestCase(printable(name), printable(result.op_type)))
+        if finding := blamed.get(name):
+            case.result = [_failure(finding, report, result.reason if report.cases else "")]
             shown.add(id(finding))
-        elif node.status != "pass":
-            case.result = [Skipped(printable(f"{node.status} {node.reason}".strip()))]
+        elif result.status != "pass":
+            case.result = [Skipped(printable(f"{result.status} {result.reason}".strip()))]
     for number, finding in enumerate(report.findings, 1):
         if id(finding) not in shown:  # one that blames no node must fail the suite too
             cases.append(case := TestCase(f"finding {number}", "onnxcheck"))
@@ -36,7 +37,7 @@ def render(report: Report) -> bytes:
     return xml.tostring()
 
 
-def _failure(finding: Finding, report: Report) -> Failure:
-    failure = Failure(printable(words.headline(finding)), finding.kind)
+def _failure(finding: Finding, report: Report, detail: str = "") -> Failure:
+    failure = Failure(printable(f"{words.headline(finding)}: {detail}".removesuffix(": ")), finding.kind)
     failure.text = words.finding_text(finding, report)
     return failure

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from onnxcheck.findings import Finding, Report
-from onnxcheck.report import sites, words
+from onnxcheck.report import cases, sites, words
 
 _MOST_FINDINGS = 5
 _MOST_NOTES = 4
@@ -24,7 +24,9 @@ def line(label: str, style: str, text: str = "") -> Text:
 def _lines(report: Report, verbose: bool) -> Iterator[Text]:
     original = f"{report.model} on " if report.converted else ""
     yield line(
-        "", "", f"{report.converted or report.model}: {report.candidate} against {original}{report.reference}"
+        "",
+        "",
+        f"{report.converted or report.model or report.job}: {report.candidate} against {original}{report.reference}",
     )
     for generated in report.generated if verbose else report.generated[:6]:
         yield line("generated ", "dim", generated)
@@ -44,8 +46,8 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
         yield line("remedy: ", "bold", sentence)
         yield line("    ", "", names)
     for note in report.notes if verbose else report.notes[:_MOST_NOTES]:
-        where = ", ".join(note.nodes if verbose else note.nodes[:1])
-        more = f" and {len(note.nodes) - 1} more" if len(note.nodes) > 1 and not verbose else ""
+        shown = note.nodes if note.kind == "stale" or (verbose and not report.cases) else note.nodes[:1]
+        where, more = ", ".join(shown), f" and {len(note.nodes) - 1} more" * (shown != note.nodes)
         yield line(
             f"note[{note.kind}]", "bold cyan", f": {note.message}" + (f" ({where}{more})" if where else "")
         )
@@ -63,7 +65,7 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
 def _finding(finding: Finding, report: Report, verbose: bool) -> Iterator[Text]:
     yield line(f"error[{finding.kind}]", "bold red", f": {words.headline(finding)}")
     yield line("  --> ", "blue", words.location(finding))
-    for place in finding.places[1:] if verbose else ():
+    for place in finding.places[1:] if verbose and not report.cases else ():
         yield line("  --> ", "blue", words.span(place))
     for text in finding.excerpt.splitlines():
         yield line("   |    ", "blue", text)
@@ -75,6 +77,12 @@ def _finding(finding: Finding, report: Report, verbose: bool) -> Iterator[Text]:
 
 
 def _summary(report: Report, verbose: bool) -> Iterator[Text]:
+    for label, ops in cases.standings(report.cases, verbose):
+        yield line(label, "bold", ops)
+    if report.cases and report.findings:
+        yield line(
+            "--cases ID reruns a case alone; --reproducers DIR writes a bug report for each finding", "dim"
+        )
     if error := words.end_to_end(report):
         yield line("end to end: ", "bold", error)
     hint = (

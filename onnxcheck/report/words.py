@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import get_args
 
-from onnxcheck.findings import Finding, Report
+from onnxcheck.findings import CaseStatus, Finding, Report
 
 _EFFECTS = {
     "value": "wrong values",
@@ -18,6 +19,7 @@ GAPS = {
     "fallback": "ran on another provider",
     "unsupported": "not supported",
     "unjudged": "could not be judged",
+    "mistrusted": "proved nothing",
     "unreached": "not reached",
     "random": "random",
     "python": "run once in Python",
@@ -47,6 +49,7 @@ def span(names: Sequence[str]) -> str:
 def headline(finding: Finding) -> str:
     ops = finding.op_types
     where = ", ".join(ops) if 0 < len(ops) <= 4 else count(len(ops or finding.nodes), "node")
+    where += f", with {finding.condition}" if finding.condition else ""
     if finding.optimizers:
         return f"{finding.optimizers[0]} causes {_EFFECTS[finding.kind]} in {where}"
     return f"{_EFFECTS[finding.kind]} in {where}"
@@ -101,6 +104,10 @@ def outcome(report: Report) -> str:
 
 
 def coverage(report: Report) -> str:
+    if report.job == "conformance":
+        counts = Counter(case.status for case in report.cases)
+        parts = (f"{counts[status]:,} {status}" for status in get_args(CaseStatus) if counts[status])
+        return f"{count(counts.total(), 'case')}: {', '.join(parts)}".removesuffix(": ")
     statuses = Counter(node.status for node in report.nodes if node.status != "constant")
     samples = f" on {count(report.samples, 'sample')}" if report.samples > 1 else ""
     return f"{statuses['pass'] + statuses['fail']:,} of {count(statuses.total(), 'node')} checked{samples}"
@@ -108,11 +115,11 @@ def coverage(report: Report) -> str:
 
 def gaps(report: Report) -> list[str]:
     """What was not checked."""
-    lines = []
+    lines, noun = [], "case" if report.cases else "node"
     for status, what in GAPS.items():
-        if ops := Counter(node.op_type for node in report.nodes if node.status == status):
+        if ops := Counter(x.op_type for x in report.cases or report.nodes if x.status == status):
             names = ", ".join(op for op, _ in ops.most_common(3)) + (", ..." if len(ops) > 3 else "")
-            lines.append(f"{count(ops.total(), 'node')} {what} ({names})")
+            lines.append(f"{count(ops.total(), noun)} {what} ({names})")
     return lines + report.not_checked
 
 

@@ -118,7 +118,8 @@ def resize(d: Sketch) -> None:
     axes = d.maybe([d.signed(len(shape) - 2 + k, len(shape)) for k in (0, 1)]) if d.has("axes") else None
     scales = np.array(factors if axes else [1] * (len(shape) - 2) + factors, np.float32)
     if d.opset < 11:
-        return d.node(d.values(shape), scales=scales if d.opset > 7 else scales.tolist(), mode=mode)
+        d.node(d.values(shape), scales=scales if d.opset > 7 else scales.tolist(), mode=mode)
+        return
     transform = d.maybe(
         *("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"),
         *["half_pixel_symmetric"] * (d.opset >= 19),
@@ -128,7 +129,7 @@ def resize(d: Sketch) -> None:
     corners += [[1] * (len(scales) - 2) + [d.pick(0.625, 0.75, 1, 1.25) for _ in range(2)]]
     sizes = [*shape[:-2], *d.several(2, 1, 12)][-len(scales) :] if crops or d.chance() else None
     blends = mode in ("linear", "cubic")
-    return d.node(
+    d.node(
         d.values(shape),
         np.float32(corners).ravel() if crops else absent,
         absent if sizes else scales,
@@ -143,6 +144,8 @@ def resize(d: Sketch) -> None:
         exclude_outside=d.pick(None, None, 1) if blends else None,
         antialias=d.pick(None, None, 1) if blends else None,
     )
+    if sizes and d.opset < 13:  # onnx's shape inference rejects empty scales beside sizes that it cannot read
+        d.fed = list(d.tensors)[:1]
 
 
 @generates(

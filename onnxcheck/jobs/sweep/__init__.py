@@ -1,0 +1,1 @@
+"""`conformance`: runs the cases on one backend, and groups what fails."""

@@ -1,0 +1,94 @@
+"""The file of known failures: a line for each, with a case's id or a pattern of ids, and maybe a status."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxcheck.cases.catalogue import matcher
+from onnxcheck.errors import InputError
+from onnxcheck.files import StrPath, protect, staged
+from onnxcheck.findings import FAILURES, CaseResult, Note
+from onnxcheck.report.words import printable
+
+FORMAT_VERSION = 1
+_HEADER = "# onnxcheck baseline, format "
+_LINE = re.compile(rf"([\w*][\w*:/.+-]*)(?:\s+({'|'.join(FAILURES)}))?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    pattern: str
+    status: str  # empty for any
+    line: str  # as it was written, with its comment
+
+    def excuses(self, result: CaseResult) -> bool:
+        """A known wrong result does not excuse a new crash or hang."""
+        return result.status in FAILURES and (self.status != "fail" or result.status == "fail")
+
+
+class Baseline:
+    def __init__(self, entries: Sequence[Entry] = ()) -> None:
+        self.entries = entries
+
+    @classmethod
+    def read(cls, path: StrPath) -> "Baseline":
+        protect([path])
+        try:
+            lines = Path(path).read_text("utf-8-sig").splitlines()
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"--baseline {path}: {getattr(error, 'strerror', 'it is not text')}") from error
+        if lines and lines[0].startswith(_HEADER) and lines[0].strip() != f"{_HEADER}{FORMAT_VERSION}":
+            raise InputError(f"--baseline {path}: its format is from a newer release of onnxcheck")
+        entries = []
+        for number, line in enumerate(lines, 1):
+            if text := line.partition("#")[0].strip():
+                if not (found := _LINE.fullmatch(text)):
+                    raise InputError(
+                        f"--baseline {path}, line {number}: expected a case's id, and maybe one of "
+                        f"{', '.join(FAILURES)}"
+                    )
+                entries.append(Entry(found[1], found[2] or "", line))
+        return cls(entries)
+
+    def apply(self, results: Sequence[CaseResult], *, everything: bool) -> "Comparison":
+        """Only a sweep of `everything` can tell that an entry names no case."""
+        by_id = {result.id.lower(): result for result in results}
+        comparison = Comparison(set(), [], [], [])
+        for entry in self.entries:
+            ran = list(_matching(entry.pattern, by_id))
+            excused = [result.id for result in ran if entry.excuses(result)]
+            comparison.known.update(excused)
+            if excused or not (everything or (ran and "*" not in entry.pattern)):
+                comparison.kept.append(entry.line)
+            elif not ran:
+                comparison.unknown.append(entry.pattern)
+            elif not any(result.status in FAILURES for result in ran):
+                comparison.cured.append(entry.pattern)
+        return comparison
+
+
+def _matching(pattern: str, by_id: dict[str, CaseResult]) -> Iterator[CaseResult]:
+    keys = filter(matcher(pattern), by_id) if "*" in pattern else by_id.keys() & {pattern.lower()}
+    return map(by_id.__getitem__, keys)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of a baseline with a sweep."""
+
+    known: set[str]  # the ids of excused failures
+    kept: list[str]  # the lines that still hold, or that the sweep says nothing about
+    cured: list[str]
+    unknown: list[str]
+
+    def notes(self) -> Iterator[Note]:
+        for patterns, problem in ((self.cured, "no longer fail"), (self.unknown, "name no case")):
+            if patterns:
+                yield Note(kind="stale", message=f"entries of the baseline {problem}", nodes=patterns)
+
+    def write(self, path: StrPath, results: Sequence[CaseResult], title: str) -> None:
+        new = [f"{x.id} {x.status}" for x in results if x.status in FAILURES and x.id not in self.known]
+        lines = [f"{_HEADER}{FORMAT_VERSION}", f"# {printable(title)}", *sorted([*self.kept, *new])]
+        with staged(path) as stage:
+            stage.write_text("".join(f"{line}\n" for line in lines), "utf-8")
