@@ -26,7 +26,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     result: CaseResult
     symptom: Symptom | None = None
     notes: list[tuple[str, str]] = []  # the kind and the message of each
-    op_types: list[str] = []  # of a lone node, or of the culprits among several
+    op_types: list[str] = []  # of a lone node, or of one that fails by itself; else the pattern
     traits: list[str] = []  # of that node, if it is one
     optimizers: list[str] = []  # the passes behind a failure of several nodes
     size: int = 0  # of the model and its inputs, in bytes

@@ -1,5 +1,6 @@
 """One case on one backend: its status, and nothing that it did not prove."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -38,17 +39,21 @@ class Trial:
     def region(self) -> Region:
         return Region.whole(load(self.stimulus.model).model)
 
+    @property
+    def policy(self) -> Policy:
+        return Policy(candidate=self.worker.precision, screen=False)
+
     def run(self) -> Record:
         [outcome] = run_region([self.worker], self.region, self.stimulus.feeds)
         record = self._failed(outcome) if isinstance(outcome, Failure) else self._answered(outcome)
         if len(self.region.nodes) == 1 and (record.symptom or record.result.status == "pass"):
-            self.blame(record, self.region.nodes[0])
+            self.blame(record, self.region.nodes[0], self.stimulus.feeds)
         if record.symptom:
             record.size = self.stimulus.model.ByteSize() + sum(map(_bytes, self.stimulus.feeds.values()))
         return record
 
-    def blame(self, record: Record, node: ir.Node) -> None:
-        record.op_types, record.traits = [node.op_type], traits_of(node, self.stimulus.feeds, self.case.opset)
+    def blame(self, record: Record, node: ir.Node, feeds: Mapping[str, Value]) -> None:
+        record.op_types, record.traits = [node.op_type], traits_of(node, feeds, self.case.opset)
 
     def _record(self, status: CaseStatus, reason: str = "", symptom: Symptom | None = None) -> Record:
         case = self.case
@@ -103,8 +108,7 @@ class Trial:
         return record
 
     def _judge(self, values: list[Value]) -> Judgement:
-        policy = Policy(candidate=self.worker.precision, screen=False)
-        judgement = judge_region(self.region, self.stimulus.feeds, None, values, policy)
+        judgement = judge_region(self.region, self.stimulus.feeds, None, values, self.policy)
         answer = self.stimulus.answer
         if answer is None or judgement.symptom or (judgement.status == "pass" and not answer.binding):
             return judgement
