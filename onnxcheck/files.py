@@ -25,6 +25,16 @@ def staged(target: StrPath) -> Iterator[Path]:
         raise InputError(f"cannot write {target}: {error.strerror or error}") from error
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. An OSError inside the block is taken to be about it."""
+    try:
+        with TemporaryDirectory(prefix="onnxcheck-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise InputError(f"cannot write temporary files (set TMPDIR): {error.strerror or error}") from error
+
+
 _claimed: dict[Path, StrPath] = {}
 
 
@@ -52,5 +62,5 @@ def claiming(targets: Iterable[StrPath | None]) -> Iterator[None]:
 def protect(inputs: Iterable[StrPath]) -> None:
     """Refuses to go on if a claimed output would replace one of these files."""
     for path in inputs:
-        if target := _claimed.get(Path(path).resolve()):
+        if Path(path).exists() and (target := _claimed.get(Path(path).resolve())):
             raise InputError(f"cannot write {target}: it is also an input of this command")

@@ -65,10 +65,11 @@ def settings_changed(walk: Walk, span: Span) -> Iterator[str]:
     for one, other in couples:
         yield from attributes_changed(one, other, ignored=("to", "value") if coarseness else ())
         for was, now in zip(one.inputs, other.inputs, strict=False) if alike else ():
-            if was and now and walk.original.is_fixed(was) and walk.converted.is_fixed(now):
-                if change := _constant_changed(walk.original[was], walk.converted[now], least):
-                    named = f" {own_name(was)!r}" if np.size(walk.original[was]) > _MOST_ELEMENTS else ""
-                    yield f"{one.op_type}'s {'weight' if named else 'constant'}{named} {change}"
+            if not (was and now and walk.original.is_fixed(was) and walk.converted.is_fixed(now)):
+                continue
+            if change := _constant_changed(walk.original[was], walk.converted[now], least):
+                named = f" {own_name(was)!r}" if np.size(walk.original[was]) > _MOST_ELEMENTS else ""
+                yield f"{one.op_type}'s {'weight' if named else 'constant'}{named} {change}"
 
 
 def attributes_changed(ours: ir.Node, theirs: ir.Node, ignored: tuple[str, ...] = ()) -> Iterator[str]:

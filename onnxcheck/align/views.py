@@ -31,7 +31,7 @@ class Grid(NamedTuple):
 
     @property
     def limits(self) -> tuple[int, int]:
-        info = ml_dtypes.iinfo(self.dtype)
+        info = ml_dtypes.iinfo(self.dtype)  # type: ignore[no-untyped-call]
         return int(info.min), int(info.max)
 
     @property

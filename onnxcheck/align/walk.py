@@ -148,8 +148,8 @@ class Walk:
             else:
                 self.store[self._keys.setdefault(value, object())] = results[index]
         for value in outputs:
-            if twin := self.guidance.fixed.get(value) or self._choose(value, peers):
-                self._pair(value, twin)
+            if chosen := self.guidance.fixed.get(value) or self._choose(value, peers):
+                self._pair(value, chosen)
 
     def _peers(self, node: ir.Node) -> list[ir.Node]:
         """The original's nodes with the same op that read the same tensors."""

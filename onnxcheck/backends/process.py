@@ -79,6 +79,7 @@ class Process:
     def stop(self) -> None:
         self.kill()
         self._child.wait()
-        for handle in filter(None, (self._channel, self._socket, self._log, self._child.stdin)):
+        handles: list[Any] = [self._channel, self._socket, self._log, self._child.stdin]
+        for handle in handles:
             with suppress(OSError):  # what is still buffered has nowhere to go
                 handle.close()

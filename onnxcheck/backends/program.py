@@ -1,16 +1,15 @@
 """Models in the form that a worker loads."""
 
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Self
 
 import onnx
 import onnx_ir as ir
 
 from onnxcheck.backends.base import Program, Value
-from onnxcheck.errors import InputError
+from onnxcheck.files import scratch_folder
 from onnxcheck.graph.infer import untyped
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.outline import outline, with_weights
@@ -21,27 +20,13 @@ from onnxcheck.graph.save import INLINE_BYTES, declare, region_bytes, region_ske
 WHOLE_PATIENCE = 10
 
 
-class Scratch:
+class Scratch(ExitStack):
     """Turns models into programs. Those too large for a protobuf go to files, which last until it is closed."""
-
-    def __init__(self) -> None:
-        self._folders: list[TemporaryDirectory[str]] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        while self._folders:
-            self._folders.pop().cleanup()
 
     def of_model(self, model: ir.Model) -> Program:
         if weight_bytes(model) <= INLINE_BYTES:
             return ir.to_proto(model).SerializeToString()
-        try:
-            self._folders.append(TemporaryDirectory(prefix="onnxcheck-"))
-            write(model, path := Path(self._folders[-1].name, "model.onnx"))
-        except OSError as error:
-            raise InputError(f"cannot write a temporary copy of the weights (set TMPDIR): {error}") from error
+        write(model, path := self.enter_context(scratch_folder()) / "model.onnx")
         return path
 
     def of_region(self, region: Region, feeds: Mapping[str, Value]) -> Program:

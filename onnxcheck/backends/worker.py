@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from onnxcheck.backends.base import Program, Value
 from onnxcheck.backends.process import Process
 from onnxcheck.backends.spec import Spec
 from onnxcheck.errors import InputError
+from onnxcheck.files import scratch_folder
 
 _START_TIMEOUT = 120.0
 _CACHE_BYTES = 256 << 20  # of sessions, for each worker
@@ -163,8 +163,8 @@ class Worker:
         return answer if isinstance(answer, Failure) else Outputs([], **answer)
 
     def optimize(self, program: Program, patience: float = 1) -> bytes | Failure | None:
-        with tempfile.TemporaryDirectory(prefix="onnxcheck-") as scratch:
-            return self._ask("optimize", program, Path(scratch), patience=patience)
+        with scratch_folder() as scratch:
+            return self._ask("optimize", program, scratch, patience=patience)
 
     def optimizer_passes(self, program: Program) -> list[str]:
         names = self._ask("optimizer_passes", program)

@@ -64,7 +64,7 @@ def generated_cases(depth: int = 1) -> Iterator[Case]:
         importlib.import_module(f"{ops.__name__}.{module.name}")
     history = _versions()
     for op_type, generator in sorted(_GENERATORS.items()):
-        opsets, seen = history.get(op_type, [_CONTRIB_OPSET] * ("." in op_type)), set()
+        opsets, seen = history.get(op_type, [_CONTRIB_OPSET] * ("." in op_type)), set[str]()
         for opset in (opset for opset in opsets if opset >= generator.since):
             types = _types(op_type, opset, generator)
             main = next((name for name in _COMMON if name in types), "")

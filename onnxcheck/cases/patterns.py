@@ -217,7 +217,7 @@ def qdq(d: Sketch) -> None:
         "Clip": [x, np.float32(-0.5), np.float32(1)],
         "Reshape": [x, [16, -1]],
         "Slice": [x, [1], [3]],
-        "Resize": [x, None, np.float32([1, 1, 2, 2])],
+        "Resize": [x, None, np.array([1, 1, 2, 2], np.float32)],
     }
     inputs = operands.get(op_type, [x])
     if op_type in ("Conv", "MatMul", "Gemm"):
@@ -271,7 +271,7 @@ def transpose_chain(d: Sketch) -> None:
     middles |= {op_type: [x] for op_type in ("ReduceSum", "ReduceMax", "ArgMax", "Transpose")}
     middles |= {} if is_integer(d.dtype) else {"Softmax": [x]}
     op_type = d.pick(*middles)
-    reduced = {"axes": [axis], "keepdims": 1} if op_type.startswith("Reduce") else {}
+    reduced: dict[str, Any] = {"axes": [axis], "keepdims": 1} if op_type.startswith("Reduce") else {}
     x = d.op(op_type, *middles[op_type], axis=axis, **reduced)
     d.op("Transpose", x, perm=np.argsort(perm).tolist())
 

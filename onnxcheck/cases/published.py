@@ -32,7 +32,8 @@ def published_cases() -> Iterator[Case]:
             (code for x in (*graph.input, *graph.output) if (code := x.type.tensor_type.elem_type)), 1
         )
         dtype = type_name(onnx.helper.tensor_dtype_to_np_dtype(code))
-        build = partial(_build, test.model, *test.data_sets[0], test.atol, test.rtol)
+        inputs, outputs = test.data_sets[0]
+        build = partial(_build, test.model, inputs, outputs, test.atol, test.rtol)
         yield Case(PREFIX + test.name, op_type, dtype, opset, build)
 
 

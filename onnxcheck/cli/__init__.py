@@ -1,5 +1,6 @@
 """The command line: parses arguments, calls one job, and chooses the exit code."""
 
+import logging
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ BAD_INPUT, BUG, INTERRUPTED = 2, 4, 130
 def main() -> None:
     # The workers need the other cores, and BLAS threads that compete with them spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of, loading refuses in one message
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from onnxcheck.cli.commands import app

@@ -144,6 +144,8 @@ def _validate(model: ir.Model) -> None:
         for node in graph:
             if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
                 raise InputError("it is corrupt: a name is not UTF-8")
+            if any(attr.type == ir.AttributeType.UNDEFINED for attr in node.attributes.values()):
+                raise InputError(f"node {node.name!r} has an attribute with no type")
             if node.domain not in model.opset_imports:
                 raise InputError(
                     f"node {node.name!r} is in the domain {node.domain!r}, which is not imported"

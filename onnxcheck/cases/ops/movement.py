@@ -126,7 +126,7 @@ def split(d: Sketch) -> None:
 def slice_(d: Sketch) -> None:
     shape, kind = d.shape(1), d.type_for("Tind") if d.opset >= 10 else np.dtype(np.int64)
     axes, far = d.maybe(d.axes(len(shape))), np.iinfo(kind)
-    starts, ends, steps = [], [], []
+    starts, ends, steps = list[int](), list[int](), list[int]()
     for size in np.take(shape, axes or range(len(shape))).tolist():
         step = d.pick(1, 1, 2, 3, -1, -2) if d.has("steps") else 1
         low = d.pick(0, 0, d.between(0, size // 2), -size, -size - 2, far.min)

@@ -131,7 +131,7 @@ def resize(d: Sketch) -> None:
     blends = mode in ("linear", "cubic")
     d.node(
         d.values(shape),
-        np.float32(corners).ravel() if crops else absent,
+        np.array(corners, np.float32).ravel() if crops else absent,
         absent if sizes else scales,
         sizes,
         axes=axes,

@@ -11,6 +11,7 @@ from onnxcheck.align.settle import drift
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.walk import Span, Walk
+from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.worker import Failure
 from onnxcheck.errors import Interrupted
@@ -180,39 +181,37 @@ class Comparison:
         name, error = max(errors.items(), key=lambda item: item[1])
         if self.goal.max_error is not None:
             self._hybrids.append((error, Hybrid(walk, yardstick, {x: aligned.outputs[x] for x in errors})))
-        if tally.findings():
-            return
-        if not any(_shows_something(yardstick.masked(right)) for right in yardstick.right.values()):
+        if not tally.findings():
+            self._judge_whole(aligned, got, name, error)
+
+    def _judge_whole(self, aligned: Aligned, got: dict[str, Value], name: str, error: float) -> None:
+        """When every site passes. `name` is the worst output, and `error` its own."""
+        walk, yardstick, tally = aligned.walk, aligned.yardstick, self.tally
+        rights = {x: yardstick.masked(right) for x, right in yardstick.right.items()}
+        broken = [x for x in got if x in rights and _turned_non_finite(rights[x], yardstick.masked(got[x]))]
+        if not any(map(_shows_something, rights.values())):
             tally.doubt("the outputs, which are empty or NaN in the original on these inputs")
-        elif broken := [
-            x
-            for x in got
-            if x in errors and _turned_non_finite(*map(yardstick.masked, (yardstick.right[x], got[x])))
-        ]:
-            first = next(
-                (span for x, span in walk.spans.items() if drift(walk, x) == math.inf > span.error), None
-            )
+        elif broken:
+            spans = (span for x, span in walk.spans.items() if drift(walk, x) == math.inf > span.error)
             message = f"the output {broken[0]!r} has NaN or infinities, and the original's has none there"
+            symptom = Symptom(kind="special", wrong_side="candidate", message=message)
             cause = "the errors of earlier sites add up to this"
-            tally.blame_output(
-                broken[0],
-                Symptom(kind="special", wrong_side="candidate", message=message),
-                cause,
-                first and node_names(first),
-            )
+            tally.blame_output(broken[0], symptom, cause, next(map(node_names, spans), None))
         elif any(span.coarseness for span in walk.spans.values()):
             if error > _LARGE and self.goal.max_error is None:
                 message = (
-                    "the narrower types explain each site's error, but together they change the outputs much"
+                    "the narrower types explain each site's error, but together they change the outputs much; "
+                    "--max-error finds nodes to keep in float"
                 )
-                tally.ledger.note(
-                    Note(kind="accuracy", message=f"{message}; --max-error finds nodes to keep in float")
-                )
-        elif error > _GROSS and all(x.unit <= 2.0**-24 for x in types_in(walk.converted.nodes)):
-            if self.policy.candidate == "f32" and error > 100 * yardstick.error(aligned.stepwise_outputs()):
-                tally.doubt(
-                    f"{name!r} is off by {error:.2g} only in a run of the whole converted model; try `onnxcheck check` on it"
-                )
+                tally.ledger.note(Note(kind="accuracy", message=message))
+        elif (
+            error > _GROSS
+            and self.policy.candidate == "f32"
+            and all(x.unit <= 2.0**-24 for x in types_in(walk.converted.nodes))
+            and error > 100 * yardstick.error(aligned.stepwise_outputs())
+        ):
+            message = f"{name!r} is off by {error:.2g} only in a run of the whole converted model"
+            tally.doubt(f"{message}; try `onnxcheck check` on it")
 
     def _hold_to_budget(self) -> None:
         budget = self.goal.max_error

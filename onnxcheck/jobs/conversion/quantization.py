@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxcheck.align.changes import gain
 from onnxcheck.align.views import Grid, grid_after
@@ -94,7 +95,7 @@ def _noises(walk: Walk, span: Span) -> Iterator[float]:
     trace, shown = walk.converted, False
     if span.coarseness.unit > 2.0**-8:  # too few bits for this estimate, or packed
         yield _PACKED_NOISE * span.coarseness.unit
-    tensors = {}
+    tensors: dict[ir.Value, None] = {}
     for node in span.converted.nodes:
         codes = [x for x in (*node.inputs, *node.outputs) if x and x.dtype and _holds_codes(x.dtype.numpy())]
         weights = [x for x in codes if x.const_value is not None]  # and their zero points, which are smaller

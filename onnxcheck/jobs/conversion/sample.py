@@ -39,9 +39,10 @@ class Aligned:
         names = {value: name for name, value in self.walk.converted.outputs.items()}
         decoded = {}
         for name, value in self.outputs.items():
-            view, data = self.walk.guidance.fixed[value].view, results.get(names[value])
-            if names[value] in results and (not view.layout or view.layout.converted == data.shape):
-                decoded[name] = view.decode(data)
+            if names[value] in results:
+                view, data = self.walk.guidance.fixed[value].view, results[names[value]]
+                if not view.layout or view.layout.converted == data.shape:
+                    decoded[name] = view.decode(data)
         return decoded
 
     def stepwise_outputs(self) -> dict[str, Value]:
@@ -117,7 +118,7 @@ def _matched_outputs(original: Trace, converted: Trace, signature: Signature) ->
 
 def _twin(original: Trace, ours: ir.Value, converted: Trace, theirs: ir.Value, *, moved: bool) -> Twin:
     """An output may have another layout only if an input has too. Otherwise a Transpose is missing."""
-    right, got = original[ours], converted[theirs] if theirs in converted else None
+    right, got = original[ours], converted[theirs] if theirs in converted else None  # noqa: SIM401
     dtype = theirs.dtype.numpy() if theirs.dtype else None
     if not isinstance(right, np.ndarray) or dtype is None or not can_hold(dtype, right.dtype):
         return Twin(ours, View())

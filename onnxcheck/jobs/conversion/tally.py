@@ -113,8 +113,8 @@ class Tally:
         self._merge((finding.kind, *finding.op_types, finding.cause or tuple(names)), finding)
 
     def _finding(self, symptom: Symptom, names: list[str], cause: str) -> Finding:
-        known = {"nodes": names, "places": [names], "op_types": self._op_types(names), "cause": cause}
-        return Finding(**asdict(symptom) | known, sample=self.sample)
+        finding = Finding(**asdict(symptom), nodes=names, places=[names], sample=self.sample)
+        return replace(finding, op_types=self._op_types(names), cause=cause)
 
     def _merge(self, key: Hashable, finding: Finding) -> None:
         """The same change in many places is one finding."""

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
 from onnxcheck.cases.case import Case
+from onnxcheck.files import scratch_folder
 from onnxcheck.findings import Symptom
 from onnxcheck.jobs.sweep.diagnosis import diagnose, narrow_down
 from onnxcheck.jobs.sweep.records import Batch, Explanation, Identity, Record, Target
@@ -25,8 +25,8 @@ def run_batch(target: Target, cases: Sequence[Case]) -> Batch:
 
 def explain(target: Target, case: Case, symptom: Symptom, reproducer: bool) -> Explanation:
     """The reproducer comes back as bytes, since this may be another machine."""
-    with _borrowed(target) as worker, TemporaryDirectory(prefix="onnxcheck-") as scratch:
-        finding = diagnose(Trial(case, worker), symptom, Path(scratch) if reproducer else None)
+    with _borrowed(target) as worker, scratch_folder() as scratch:
+        finding = diagnose(Trial(case, worker), symptom, scratch if reproducer else None)
         folder = Path(finding.reproducer or scratch)
         files = {x.relative_to(folder).as_posix(): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
     return Explanation(finding, files)
