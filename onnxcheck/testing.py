@@ -1,0 +1,31 @@
+"""Assertions for pytest and unittest. A failure shows the report as the command line prints it."""
+
+from typing import Any
+
+from onnxcheck.findings import Report
+from onnxcheck.jobs.api import check
+from onnxcheck.jobs.conversion.api import compare
+from onnxcheck.report import terminal
+
+__all__ = ["assert_passes", "assert_runs_correctly", "assert_same_model"]
+
+
+def assert_passes(report: Report) -> Report:
+    """An inconclusive report fails too: nothing was shown to be right."""
+    __tracebackhide__ = True
+    if report.verdict != "pass":
+        *details, summary = terminal.render(report).plain.splitlines()
+        raise AssertionError("\n".join([summary, *details]))  # pytest's short summary shows the first line
+    return report
+
+
+def assert_runs_correctly(model: Any, inputs: Any = None, **options: Any) -> Report:
+    """Takes the arguments of `onnxcheck.check`."""
+    __tracebackhide__ = True
+    return assert_passes(check(model, inputs, **options))
+
+
+def assert_same_model(original: Any, converted: Any, inputs: Any = None, **options: Any) -> Report:
+    """Takes the arguments of `onnxcheck.compare`."""
+    __tracebackhide__ = True
+    return assert_passes(compare(original, converted, inputs, **options))
