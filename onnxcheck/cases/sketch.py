@@ -137,7 +137,9 @@ class Sketch(Draw):
             elif isinstance(tensor, list):
                 graph.input.append(helper.make_tensor_sequence_value_info(name, to_onnx(self.dtype), None))
             else:
-                shape = [f"n{size}" if symbolic and size > 1 else size for size in tensor.shape]
+                # A list of sizes has a fixed length, and onnx's shape inference reads a symbolic one as 0.
+                free = symbolic and (tensor.ndim > 1 or tensor.dtype != np.int64)
+                shape = [f"n{size}" if free and size > 1 else size for size in tensor.shape]
                 graph.input.append(helper.make_tensor_value_info(name, to_onnx(tensor.dtype), shape))
         for node in graph.node:
             for name in (name for name in node.output if name not in read):

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
+from onnx.shape_inference import InferenceError
 
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import run_region
@@ -44,12 +45,16 @@ class Trial:
         return Policy(candidate=self.worker.precision, screen=False)
 
     def run(self) -> Record:
-        [outcome] = run_region([self.worker], self.region, self.stimulus.feeds)
+        try:
+            feeds = self.stimulus.feeds
+        except InferenceError as error:  # another release of onnx may be stricter
+            return self._record("mistrusted", f"not run, since onnx rejects its model: {error}".strip())
+        [outcome] = run_region([self.worker], self.region, feeds)
         record = self._failed(outcome) if isinstance(outcome, Failure) else self._answered(outcome)
         if len(self.region.nodes) == 1 and (record.symptom or record.result.status == "pass"):
-            self.blame(record, self.region.nodes[0], self.stimulus.feeds)
+            self.blame(record, self.region.nodes[0], feeds)
         if record.symptom:
-            record.size = self.stimulus.model.ByteSize() + sum(map(_bytes, self.stimulus.feeds.values()))
+            record.size = self.stimulus.model.ByteSize() + sum(map(_bytes, feeds.values()))
         return record
 
     def blame(self, record: Record, node: ir.Node, feeds: Mapping[str, Value]) -> None:
