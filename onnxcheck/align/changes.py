@@ -33,7 +33,8 @@ def changes(walk: Walk, span: Span) -> list[str]:
     if gone and new and not span.coarseness.is_quantized:
         lines.append(f"{_listed(gone)} became {_listed(new)}")
     elif gone and not new:
-        lines.append(f"{_listed(gone)} was dropped")
+        hosts = Counter(node.op_type for node in theirs if _has_new_constants(walk, node, ours))
+        lines.append(f"{_listed(gone)} was {f'folded wrongly into {_listed(hosts)}' if hosts else 'dropped'}")
     elif new and not gone:
         lines.append(f"{_listed(new)} was added")
     if not lines and len(ours) == len(theirs) == 1:
@@ -94,6 +95,17 @@ def _working(trace: Trace, region: Region, span: Span) -> list[ir.Node]:
     """The nodes that do the site's work, without those that only change a type to save precision."""
     skipped = ("Identity", *(CONVERTERS if span.coarseness else ()))
     return [node for node in region.nodes if node not in trace.folded and node.op_type not in skipped]
+
+
+def _has_new_constants(walk: Walk, node: ir.Node, originals: list[ir.Node]) -> bool:
+    """Whether the node has a constant that no original node of its op had, beyond a change of type."""
+    before = [x for one in originals if one.op_type == node.op_type for x in one.inputs]
+    known = [walk.original[x] for x in before if x and walk.original.is_fixed(x)]
+    return any(
+        all(_constant_changed(was, walk.converted[x], 0) for was in known)
+        for x in node.inputs
+        if x and walk.converted.is_fixed(x)
+    )
 
 
 @np.errstate(all="ignore")

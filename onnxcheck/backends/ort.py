@@ -30,7 +30,7 @@ PACKAGES = {
     "migraphx": "onnxruntime-migraphx",
 }
 _NO_KERNEL = re.compile(
-    r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for|is not supported|[Uu]nsupported"
+    r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for|not supported|[Uu]nsupported"
     r"|not (yet )?(been )?implemented|only supports? |does(n't| not) support|ValidateOpsetForDomain"
 )
 # y = Relu(x) on float[2], opset 14, serialised: workers do not import onnx.

@@ -92,7 +92,7 @@ def _order(d: Sketch, node: onnx.NodeProto) -> bool:
     if node.op_type not in (*_BROADCASTING, "MatMul", "Concat") or node.input[-1] == node.input[-2]:
         return False
     node.input[-2:] = node.input[-2:][::-1]
-    return True
+    return node.op_type != "Div" or is_float(d.dtype)  # it might divide by 0
 
 
 def _broadcast(d: Sketch, node: onnx.NodeProto) -> bool:

@@ -66,9 +66,10 @@ def check(
     """Run every region on two backends, and explain what is wrong."""
     from onnxcheck.cli.output import Reporter
     from onnxcheck.jobs import api
+    from onnxcheck.jobs.settings import import_plugins
 
     reporter = Reporter({"json": json, "junit": junit, "html": html}, verbose)
-    _import_plugins(plugin)
+    import_plugins(plugin or ())
     reporter.conclude(
         lambda progress: api.check(
             model,
@@ -114,9 +115,10 @@ def rewrite(
     """Write the instrumented model: each region twice, joined by ParallelCheck."""
     from onnxcheck.backends.spec import Spec
     from onnxcheck.jobs import api
+    from onnxcheck.jobs.settings import import_plugins
     from onnxcheck.report.words import count, printable
 
-    _import_plugins(plugin)
+    import_plugins(plugin or ())
     checked = api.rewrite(
         model,
         output,
@@ -167,6 +169,7 @@ def run(
     """Run an instrumented model, report, and save its outputs."""
     from onnxcheck.cli.output import Reporter, save_outputs
     from onnxcheck.jobs import api
+    from onnxcheck.jobs.settings import import_plugins
 
     def job(progress: Any) -> Any:
         report, outputs = api.run(
@@ -190,7 +193,7 @@ def run(
             report.not_checked.append(f"{output} was not written, since the run stopped early")
         return report
 
-    _import_plugins(plugin)
+    import_plugins(plugin or ())
     Reporter({"json": json, "junit": junit, "html": html}, verbose).conclude(job, output)
 
 
@@ -208,10 +211,3 @@ def backends() -> None:
     for backend in list_backends():
         state, style = ("yes", "green") if backend.available else ("no", "yellow")
         show(line(f"{backend.name:18}{state:5}", style, backend.detail))
-
-
-def _import_plugins(plugins: list[str] | None) -> None:
-    from onnxcheck.jobs.settings import import_plugin
-
-    for plugin in plugins or ():
-        import_plugin(plugin)

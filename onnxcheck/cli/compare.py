@@ -51,11 +51,10 @@ def compare(
     """Validate a conversion: find what it broke, and rank what it cost."""
     from onnxcheck.cli.output import Reporter
     from onnxcheck.jobs.conversion import api
-    from onnxcheck.jobs.settings import import_plugin
+    from onnxcheck.jobs.settings import import_plugins
 
     reporter = Reporter({"json": json, "junit": junit, "html": html}, verbose)
-    for module in plugin or ():
-        import_plugin(module)
+    import_plugins(plugin or ())
     reporter.conclude(
         lambda progress: api.compare(
             original,

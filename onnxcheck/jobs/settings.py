@@ -77,8 +77,13 @@ def listed(items: StrPath | Sequence[StrPath]) -> list[str]:
     )
 
 
-def import_plugin(plugin: str) -> None:
-    """Imports a module by name or path, so that its `@onnx_op` kernels are registered."""
+def import_plugins(plugins: Sequence[str]) -> None:
+    """Imports modules by name or path, so that their `@onnx_op` kernels are registered."""
+    for plugin in plugins:
+        _import_plugin(plugin)
+
+
+def _import_plugin(plugin: str) -> None:
     path = Path(plugin if plugin.endswith(".py") else f"{plugin}.py")
     try:
         if plugin.endswith(".py") or path.is_file():

@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from onnxcheck.findings import FAILURES, CaseResult, CaseStatus, Report
-from onnxcheck.report import drawing, words
+from onnxcheck.report import drawing, sites, words
 
 
 def render(report: Report) -> bytes:
@@ -25,7 +25,12 @@ def render(report: Report) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"words": words, "drawing": drawing, "table_data": _table_data}
+    environment.globals |= {
+        "words": words,
+        "drawing": drawing,
+        "remedy": sites.remedy,
+        "table_data": _table_data,
+    }
     script = (files("onnxcheck.report") / "templates/report.js").read_text("utf-8")
     page = environment.get_template("report.html").render(
         report=report,

@@ -32,6 +32,7 @@ class Hybrid:
         random = [value for value, span in self.spans.items() if draws(span.converted.nodes[-1])]
         self._given = {value: walk.given(value) for value in (*walk.converted.inputs.values(), *random)}
         self._inputs = {value: walk.original[value] for value in walk.original.inputs.values()}
+        self.names = {span: names_to_keep(span) for span in self.spans.values()}
         self.readers: dict[ir.Value, list[Span]] = defaultdict(list)
         for span in self.spans.values():
             for value in span.converted.inputs:
@@ -45,12 +46,10 @@ class Hybrid:
 
     def _run(self, kept: Collection[Names]) -> dict[str, Value]:
         walk, values, exact = self._walk, dict(self._given), dict(self._inputs)
-        wanted = {
-            x for span in self.spans.values() if names_to_keep(span) in kept for x in span.original.inputs
-        }
+        wanted = {x for span, names in self.names.items() if names in kept for x in span.original.inputs}
         for value, span in self.spans.items():
             result: list[Value] | Failure = [values.get(value)]
-            if is_kept := names_to_keep(span) in kept and value not in self._given:
+            if is_kept := self.names[span] in kept and value not in self._given:
                 result = walk.original.run(span.original, exact.__getitem__, keep=True)
             elif value not in self._given:
                 result = walk.converted.run(span.converted, values.__getitem__, keep=True)
@@ -60,7 +59,7 @@ class Hybrid:
             precise = result[0] if is_kept else None
             # A quantiser gives a tensor codes as long as any quantised node makes or reads it.
             grid, readers = span.view.grid, self.readers[value]
-            if is_kept and grid and any(x.coarseness and names_to_keep(x) not in kept for x in readers):
+            if is_kept and grid and any(x.coarseness and self.names[x] not in kept for x in readers):
                 precise = grid.values(grid.codes(result[0])).astype(result[0].dtype)
                 values[value] = span.view.encode(precise)
             if (other := span.original.outputs[0]) in wanted:
@@ -73,7 +72,6 @@ class Hybrid:
         }
 
 
-@cache
 def names_to_keep(span: Span) -> Names:
     """As a converter knows the site's nodes. ONNX Runtime's quantiser first turns a Gemm into NAME_MatMul."""
     floats = [
@@ -117,7 +115,7 @@ def _ranked(hybrids: Sequence[Hybrid], impacts: Mapping[Names, float]) -> tuple[
     groups: dict[Names, list[Names]] = defaultdict(list)
     for hybrid in hybrids:
         for value, span in hybrid.spans.items():
-            groups[names_to_keep(span)] += map(names_to_keep, hybrid.readers[value] if span.view.grid else ())
+            groups[hybrid.names[span]] += [hybrid.names[x] for x in hybrid.readers[value] if span.view.grid]
     order = sorted(groups, key=lambda site: -impacts.get(site, 0))
     return tuple(dict.fromkeys(each for site in order for each in (site, *groups[site]) if each))
 

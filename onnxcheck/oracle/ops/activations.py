@@ -119,7 +119,8 @@ def gelu(x: Interval, *, approximate: str = "none") -> Interval:
     require(approximate in ("none", "tanh"), f"{approximate} is not an approximation of Gelu")
     if approximate == "tanh":
         cubic = monotone(lambda v: math.sqrt(2 / math.pi) * (v + 0.044715 * v**3), x)
-        odd = tanh(rounded(cubic, 6))
+        # The spec's function body has both constants in float32, whatever the tensor's type.
+        odd = tanh(rounded(cubic, 2**28 if x.dtype == np.float64 else 6))
     else:
         odd = erf(mul(x, parameter(math.sqrt(0.5), x)))
     return gated(x, mul(add(odd, number(1, x)), number(0.5, x)))
