@@ -29,6 +29,7 @@ _CLOSE = 1e-4  # a hundred times a float32 MatMul's rounding
 _CLOSE_UNITS = 16  # at reduced precision
 _RELATED = 0.3
 CONVERTERS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+_RETYPING = (*CONVERTERS, "CastLike")
 
 
 class Twin(NamedTuple):
@@ -213,6 +214,9 @@ class Walk:
         by_place = [x for peer in peers for x in peer.outputs[value.index() :][:1] if x.name]
         if (limit := self.guidance.doubted.get(value)) is None and by_place:
             options = [x for x in options if not x.view.layout]  # or a wrong Transpose would pass as a layout
+        if node and node.op_type == "Cast" and node.inputs[0] in self.twins:
+            # It equals its source, and so it would any later tensor that happens to.
+            options = [x for x in options if (maker := x.original.producer()) and maker.op_type in _RETYPING]
 
         def rank(option: Option) -> tuple[bool, ...]:
             producer = option.original.producer()

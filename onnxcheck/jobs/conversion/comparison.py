@@ -134,10 +134,9 @@ class Comparison:
     def _refuse_wrong_guess(self, walk: Walk, rulings: dict[Span, Ruling]) -> None:
         guessed = {x: name for name, x in walk.original.inputs.items() if name in self.signature.guessed}
         for span, ruling in rulings.items():
-            read = {walk.twins[value].original for value in span.converted.inputs}
-            if ruling.symptom and not guessed.keys().isdisjoint(
-                read.symmetric_difference(span.original.inputs)
-            ):
+            read = [walk.twins[value].original for value in span.converted.inputs]
+            ours, theirs = ([x for x in side if x in guessed] for side in (span.original.inputs, read))
+            if ruling.symptom and ours != theirs:
                 raise self.signature.refusal(
                     f"the inputs {listed(guessed.values())} do not match in their order"
                 )

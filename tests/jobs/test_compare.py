@@ -1,0 +1,212 @@
+"""A healthy conversion passes, and a damaged one fails at the damage and nowhere else."""
+
+import json
+
+import converters
+import numpy as np
+import onnx
+import pytest
+from converters import with_weight
+from helpers import ROOT, cli, model, real_model, run_plain, statuses
+from onnx import numpy_helper
+
+import onnxcheck
+from onnxcheck.report import html
+from onnxcheck.testing import assert_runs_correctly, assert_same_model
+
+RNG = np.random.default_rng(0)
+SAMPLES = [{"x": RNG.normal(size=(4, 16, 32)).astype(np.float32)} for _ in range(3)]
+WEIGHTS = {f"w{k}": RNG.normal(0, 0.2, (32, 32)).astype(np.float32) for k in (1, 2, 3)}
+WEIGHTS |= {name: RNG.uniform(0.5, 1.5, 32).astype(np.float32) for name in ("bias", "gain")}
+BODY = """
+    first = MatMul (x, w1)
+    biased = Add (first, bias)
+    active = LeakyRelu <alpha = 0.1> (biased)
+    second = MatMul (active, w2)
+    normed = LayerNormalization <epsilon = 1e-5> (second, gain)
+    third = MatMul (normed, w3)
+    y = Tanh (third)
+"""
+
+
+def network(body=BODY, **weights):
+    proto = model("(float[n, 16, 32] x) => (float[n, 16, 32] y)", body)
+    used = {name for node in proto.graph.node for name in node.input}
+    proto.graph.initializer.extend(
+        numpy_helper.from_array(value, name) for name, value in (WEIGHTS | weights).items() if name in used
+    )
+    return proto
+
+
+def renamed(proto):
+    """No name inside is left, and the nodes' names have moved on by one."""
+    names = [node.name for node in proto.graph.node]
+    for node, name in zip(proto.graph.node, names[1:] + names[:1], strict=True):
+        node.name = name
+    return onnx.compose.add_prefix(proto, "t_", rename_nodes=False, rename_inputs=False, rename_outputs=False)
+
+
+@pytest.fixture
+def original(tmp_path):
+    onnx.save(network(), path := tmp_path / "original.onnx")
+    return path
+
+
+def convert(converter, original, **options):
+    return converter(original, original.with_name("converted.onnx"), SAMPLES, **options)
+
+
+def true_error(original, converted, sample):
+    [right], [got] = run_plain(original, sample), run_plain(converted, sample)
+    return np.linalg.norm(got - right) / np.linalg.norm(right)
+
+
+@pytest.mark.parametrize("name", ["optimized", "float16", "dynamic", "qdq", "qoperator", "four_bit"])
+def test_a_healthy_conversion_passes_with_its_true_error(original, name):
+    converted = convert(getattr(converters, name), original)
+    report = assert_same_model(original, converted, SAMPLES)
+    assert set(statuses(report).values()) == {"pass"}
+    worst = max(true_error(original, converted, sample) for sample in SAMPLES)
+    assert report.end_to_end[0].relative_error == pytest.approx(worst, rel=0.01, abs=1e-6)
+    impacts = [site.impact for site in report.sites]
+    assert impacts == sorted(impacts, reverse=True)
+    assert bool(impacts) == (name != "optimized")
+
+
+@pytest.mark.parametrize("disguise", [lambda proto: proto, renamed], ids=["same names", "other names"])
+@pytest.mark.parametrize(
+    ("damaged", "culprit", "cause"),
+    [
+        (lambda: network(w2=WEIGHTS["w2"] * np.float32(1.001)), "second", "'w2' is 1.001 times what it was"),
+        (lambda: network(w1=WEIGHTS["w1"].T), "first", "is transposed"),
+        (lambda: network(BODY.replace("0.1", "0.2")), "active", "alpha is 0.2, and was 0.1"),
+        (lambda: network(BODY.replace("1e-5", "1e-3")), "normed", "epsilon is 0.001"),
+        (lambda: network(BODY.replace("Tanh", "Erf")), "y", "Tanh became Erf"),
+    ],
+    ids=["weight", "transposed", "attribute", "epsilon", "op"],
+)
+def test_a_change_is_named_and_nothing_after_it_is_blamed(damaged, culprit, cause, disguise):
+    [finding] = onnxcheck.compare(network(), disguise(damaged()), SAMPLES[0]).findings
+    assert finding.nodes == [culprit]
+    assert cause in finding.cause
+
+
+def test_two_faults_are_two_findings():
+    damaged = renamed(network(BODY.replace("Tanh", "Erf"), w1=WEIGHTS["w1"] * np.float32(1.01)))
+    assert [x.nodes for x in onnxcheck.compare(network(), damaged, SAMPLES[0]).findings] == [["first"], ["y"]]
+
+
+def test_a_wrongly_folded_node_is_told_from_a_dropped_one():
+    original = ROOT / "models/tiny_cnn.onnxtxt"
+    [folded] = onnxcheck.compare(original, ROOT / "models/tiny_cnn_folded.onnxtxt").findings
+    assert folded.cause == "BatchNormalization was folded wrongly into Conv"
+    without = network(BODY.replace("biased = Add (first, bias)", "").replace("(biased)", "(first)"))
+    [dropped] = onnxcheck.compare(network(), without, SAMPLES[0]).findings
+    assert dropped.cause == "Add was dropped"
+
+
+def test_another_layout_is_no_finding():
+    turned = "t = Transpose <perm = [0, 2, 1]> (biased) u = LeakyRelu <alpha = 0.1> (t) "
+    turned += "active = Transpose <perm = [0, 2, 1]> (u)"
+    converted = network(BODY.replace("active = LeakyRelu <alpha = 0.1> (biased)", turned))
+    assert_same_model(network(), renamed(converted), SAMPLES[0])
+
+
+def test_a_change_inside_a_loop_is_found_there():
+    def looping(op):
+        body = f"""body = g (int64 i, bool go, float[4] v) => (bool on, float[4] w) {{
+            on = Identity (go) s = Sin (v) w = {op} (s, x) }}"""
+        return model(
+            "(float[4] x) => (float[4] y)", f'y = Loop <{body}> (n, "", x)', constants="int64 n = {3}"
+        )
+
+    assert_same_model(looping("Add"), looping("Add"))
+    [finding] = onnxcheck.compare(looping("Add"), looping("Sub")).findings
+    assert (finding.nodes, finding.cause) == (["w"], "Add became Sub")
+
+
+def test_an_overflow_in_float16_is_a_finding(tmp_path):
+    body = "large = Mul (x, factor) back = Div (large, factor) y = Tanh (back)"
+    onnx.save(network(body, factor=np.float32(50000)), original := tmp_path / "original.onnx")
+    [finding] = onnxcheck.compare(original, convert(converters.float16, original), SAMPLES[0]).findings
+    assert (finding.nodes, finding.kind) == (["large"], "special")
+    assert "overflow float16" in finding.cause
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("second_scale", lambda x: x / 10), ("second_zero_point", lambda x: x * 0 + 120)],
+    ids=["scale", "zero point"],
+)
+def test_a_wrong_quantisation_parameter_is_found_at_its_node(original, name, change):
+    damaged = with_weight(convert(converters.qdq, original), name, change)
+    report = onnxcheck.compare(original, damaged, SAMPLES[0])
+    assert [finding.nodes for finding in report.findings] == [["second"]]
+    assert report.sites[0].nodes == ["second"]
+    assert report.sites[0].clipped > 0.2
+
+
+@pytest.mark.parametrize("name", ["dynamic", "qdq", "four_bit"])
+def test_the_remedy_meets_the_budget_in_the_real_quantiser(original, name):
+    converter = getattr(converters, name)
+    budget = 0.7 * true_error(original, converted := convert(converter, original), SAMPLES[0])
+    report = onnxcheck.compare(original, converted, SAMPLES[0], max_error=budget)
+    assert report.verdict == "fail"
+    assert 0 < len(report.remedy.nodes) < len(report.nodes)
+    assert json.dumps(report.remedy.nodes).replace('"', "&#34;") in html.render(report).decode()
+    cured = convert(converter, original, keep=report.remedy.nodes)
+    assert true_error(original, cured, SAMPLES[0]) <= budget
+
+
+def test_the_mask_leaves_padding_out_of_the_error():
+    def scaling(last):
+        signature = "(float[1, 3, 2] x, int64[1, 3] mask) => (float[1, 3, 2] y, int64[1, 3] m)"
+        constants = f"float[3, 1] w = {{1, 1, {last}}}"
+        return model(signature, "y = Mul (x, w) m = Abs (mask)", constants=constants)
+
+    feeds = {"x": np.ones((1, 3, 2), np.float32), "mask": np.array([[1, 1, 0]])}
+    whole, masked = (
+        onnxcheck.compare(scaling(1), scaling(2), feeds, outputs=["y"], mask=mask).end_to_end
+        for mask in (None, "mask")
+    )
+    assert [x.relative_error for x in whole + masked] == [pytest.approx(3**-0.5), 0]
+
+
+def test_renamed_inputs_are_matched_and_can_be_mapped():
+    original = model("(float[4] a, float[4] b) => (float[4] y)", "y = Sub (a, b)")
+    swapped = model("(float[4] q, float[4] p) => (float[4] z)", "z = Sub (p, q)")
+    with pytest.raises(onnxcheck.InputError, match="--map"):
+        onnxcheck.compare(original, swapped)
+    assert_same_model(original, swapped, names={"a": "p", "b": "q"})
+
+
+def test_inputs_that_cannot_match_give_both_signatures(tmp_path):
+    onnx.save(model("(float[4] a) => (float[4] y)", "y = Abs (a)"), tmp_path / "a.onnx")
+    onnx.save(
+        model("(float[4] p, float[2] q) => (float[6] y)", "y = Concat <axis = 0> (p, q)"), tmp_path / "b.onnx"
+    )
+    done = cli("compare", "a.onnx", "b.onnx", cwd=tmp_path)
+    assert done.returncode == 2
+    assert all(text in done.stderr for text in ("(a: float[4])", "(p: float[4], q: float[2])"))
+
+
+def test_a_failed_assertion_starts_with_the_verdict_and_names_the_node():
+    with pytest.raises(AssertionError, match=r"(?s)^fail: 1 finding.*Tanh became Erf"):
+        assert_same_model(network(), network(BODY.replace("Tanh", "Erf")), SAMPLES[0])
+    assert_runs_correctly(network(), SAMPLES[0])
+    with pytest.raises(AssertionError, match=r"(?s)^fail: 1 finding.*--> second"):
+        assert_runs_correctly(network(), SAMPLES[0], candidate="faulty:node=second")
+
+
+def test_an_inconclusive_check_fails_the_assertion():
+    with pytest.raises(AssertionError, match=r"^inconclusive"):
+        assert_runs_correctly(model("(float[4] x) => (float[4] y)", "y = RandomUniformLike (x)"))
+
+
+def test_a_quantised_resnet_passes_until_a_scale_is_too_small(tmp_path):
+    original, feeds = real_model("resnet")
+    converted = converters.qdq(original, tmp_path / "qdq.onnx", [feeds], per_channel=True)
+    assert_same_model(original, converted, feeds)
+    damaged = with_weight(converted, "layer2.1.conv2.out_scale", lambda x: x / 10)
+    [finding] = onnxcheck.compare(original, damaged, feeds).findings
+    assert finding.nodes == ["layer2.1.conv2"]
