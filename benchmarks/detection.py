@@ -5,24 +5,15 @@ python benchmarks/detection.py healthy [MODEL...]
 """
 
 import argparse
-import os
-import sys
 from collections import Counter
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT / "models"))
-os.environ["PYTHONPATH"] = str(ROOT / "tests")  # where workers find the faulty backend
-sys.path.append(os.environ["PYTHONPATH"])
-os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", OPENBLAS_NUM_THREADS="1")
+from measure import fetch, sample_inputs
 
-import fetch  # noqa: E402
-
-import onnxcheck  # noqa: E402
-from onnxcheck.graph.infer import infer  # noqa: E402
-from onnxcheck.graph.load import load  # noqa: E402
-from onnxcheck.graph.region import attribute_values  # noqa: E402
-from onnxcheck.rewriter.divide import Selection, divide  # noqa: E402
+import onnxcheck
+from onnxcheck.graph.infer import infer
+from onnxcheck.graph.load import load
+from onnxcheck.graph.region import attribute_values
+from onnxcheck.rewriter.divide import Selection, divide
 
 #: See tests/faulty.py. A size is relative: to the damaged elements, or for `truncate` to the largest.
 FAULTS = [
@@ -50,11 +41,11 @@ def rounds_of_victims(path, op_types, *, padded):
 
 def detection(name, fault, op_types):
     """With an opaque optimiser, the harder case: each op shares its region with up to 15 others."""
-    path, missed, total = fetch.fetch(name), [], 0
+    path, missed, total = fetch(name), [], 0
     for victims in rounds_of_victims(path, op_types, padded=fault == "window"):
         candidate = f"faulty-opaque:node={'+'.join(victims)},fault={fault}"
         report = onnxcheck.check(
-            path, fetch.sample_inputs(name), candidate=candidate, nodes=victims, shrink_budget=0
+            path, sample_inputs(name), candidate=candidate, nodes=victims, shrink_budget=0
         )
         blamed = {node for x in report.findings if x.wrong_side == "candidate" for node in x.nodes}
         missed += [victim for victim in victims if victim not in blamed]
@@ -63,8 +54,8 @@ def detection(name, fault, op_types):
 
 
 def false_alarms(name, backend, seeds):
-    samples = [fetch.sample_inputs(name, seed) for seed in range(seeds)]
-    report = onnxcheck.check(fetch.fetch(name), samples, candidate=backend)
+    samples = [sample_inputs(name, seed) for seed in range(seeds)]
+    report = onnxcheck.check(fetch(name), samples, candidate=backend)
     statuses = Counter(node.status for node in report.nodes if node.status != "constant")
     return f"{len(report.findings)} ({', '.join(f'{n} {status}' for status, n in statuses.most_common())})"
 

@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
-sys.path.insert(0, str(Path(__file__).parents[1] / "models"))
+# The tests have the faulty backend and the converters.
+sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("models", "tests")]
 
 from fetch import fetch, sample_inputs
 
@@ -57,3 +58,8 @@ def table(headings, rows):
     for row in (headings, ["---"] * len(headings), *rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     print()
+
+
+def show_times(title, times):
+    first = next(iter(times.values()))
+    table([title, "seconds", "ratio"], [[name, f"{x:.2f}", f"{x / first:.2f}"] for name, x in times.items()])

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from measure import ONNXCHECK, median_seconds, real_model, seconds, table
+from measure import ONNXCHECK, median_seconds, real_model, seconds, show_times
 from rivals import polygraphy_commands
 
 RIVAL = [sys.executable, Path(__file__).with_name("rivals.py")]
@@ -28,7 +28,7 @@ def beside_rivals(name, folder):
             "two plain runs": partial(seconds, [*RIVAL, "plain", model, inputs]),
         }
     )
-    show(name, times)
+    show_times(name, times)
     flagged = subprocess.check_output([*RIVAL, "polygraphy", model, inputs], text=True).strip()
     print(f"At its default tolerance, Polygraphy fails {flagged} tensors of this healthy model.\n")
 
@@ -49,7 +49,7 @@ def with_a_fault(folder):
             seconds, [*check, faulty, "--reproducers", folder], codes=(1,)
         ),
     }
-    show("minilm", median_seconds(tasks))
+    show_times("minilm", median_seconds(tasks))
 
 
 def start_up():
@@ -57,12 +57,7 @@ def start_up():
         "`import numpy`": partial(seconds, [sys.executable, "-c", "import numpy"]),
         "`onnxcheck --help`": partial(seconds, [ONNXCHECK, "--help"]),
     }
-    show("start-up", median_seconds(tasks, rounds=15))
-
-
-def show(title, times):
-    first = next(iter(times.values()))
-    table([title, "seconds", "ratio"], [[name, f"{x:.2f}", f"{x / first:.2f}"] for name, x in times.items()])
+    show_times("start-up", median_seconds(tasks, rounds=15))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 The entry point in faulty-1.dist-info registers it wherever this folder is on the path.
 
     faulty:op=MatMul,fault=scale,size=1e-5
+    faulty:op=Gemm,fault=ignore,attribute=beta
 
 `op` or `node` (several joined by +) chooses the victims. With `needs=NODE`, a victim is damaged only in a model
 where that node is upstream of it. `faulty` shows its optimised graph, and `faulty-opaque` does not.
@@ -20,6 +21,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxcheck import Backend, Session
 from onnxcheck.backends.ort import OrtBackend
 from onnxcheck.graph.outline import graphs_in
+from onnxcheck.numerics.dtypes import is_float
 
 
 def scale(add, y, size):
@@ -62,6 +64,24 @@ def shape(add, y, size):
 DAMAGE = {function.__name__: function for function in (scale, element, peak, float16, truncate, nan, shape)}
 
 
+def drift(y):
+    """Every float is off by 0.01%, and every integer by 1."""
+    if is_float(y.dtype):
+        return (y * 1.0001).astype(y.dtype)
+    return np.asarray(~y if y.dtype == bool else y + ("?" if y.dtype == object else 1), y.dtype)
+
+
+def tail(y):
+    """Only the last element drifts, and only where it is left over by vectors of 8."""
+    if y.size < 8 or not y.size % 8:
+        return y
+    return np.concatenate([y.ravel()[:-1], drift(y.ravel()[-1:])]).reshape(y.shape)
+
+
+#: These act on the model's first output, whatever its type, so they suit a model of one node.
+AFTERWARDS = {"drift": drift, "tail": tail}
+
+
 class FaultySession(Session):
     def __init__(self, inner, fault, marker):
         self.inner, self.fault, self.marker = inner, fault, marker and Path(marker)
@@ -74,7 +94,10 @@ class FaultySession(Session):
                 self.marker.with_suffix(".new").write_text(str(os.getpid()))
                 self.marker.with_suffix(".new").rename(self.marker)
             time.sleep(3600)
-        return self.inner.run(feeds)
+        first, *rest = self.inner.run(feeds)
+        if (damage := AFTERWARDS.get(self.fault)) and first is not None:
+            first = [np.asarray(damage(x)) for x in first] if isinstance(first, list) else damage(first)
+        return [first, *rest]
 
 
 class OpaqueBackend(Backend):
@@ -100,6 +123,9 @@ class OpaqueBackend(Backend):
         for graph, node in victims:
             if self.fault == "window":
                 shift_window(node)
+            elif self.fault == "ignore":
+                for attribute in [x for x in node.attribute if x.name == self.options["attribute"]]:
+                    node.attribute.remove(attribute)
             elif self.fault in DAMAGE:
                 self.damage(model, graph, node)
         inner = self.inner.load(model.SerializeToString())

@@ -16,9 +16,6 @@ from onnxcheck.graph.outline import outline, with_weights
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import INLINE_BYTES, declare, region_bytes, region_skeleton, weight_bytes, write
 
-#: A whole model may take this many times the timeout of one region.
-WHOLE_PATIENCE = 10
-
 
 class Scratch(ExitStack):
     """Turns models into programs. Those too large for a protobuf go to files, which last until it is closed."""

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,8 @@ from onnxcheck.backends.spec import Spec
 from onnxcheck.errors import InputError
 from onnxcheck.files import scratch_folder
 
+#: A whole model may take this many times the timeout of one region.
+WHOLE_PATIENCE = 10
 _START_TIMEOUT = 120.0
 _CACHE_BYTES = 256 << 20  # of sessions, for each worker
 
@@ -70,6 +72,9 @@ class Worker:
         self._numbers = itertools.count()
         self._interrupted = False
         self._overrides: dict[str, str] = {}
+        self._ahead: Path | None  # a file whose optimised graph has been asked for, and not yet read
+        self._optimized: dict[Program, bytes | Failure | None] = {}
+        self._folder = ExitStack()
         self._spawn()
 
     def __enter__(self) -> Self:
@@ -80,6 +85,7 @@ class Worker:
 
     def close(self) -> None:
         self._process.stop()
+        self._folder.close()
 
     def restart(self) -> None:
         self._process.stop()
@@ -162,9 +168,17 @@ class Worker:
         self._ask("release", [number])
         return answer if isinstance(answer, Failure) else Outputs([], **answer)
 
-    def optimize(self, program: Program, patience: float = 1) -> bytes | Failure | None:
+    def optimize_ahead(self, file: Path) -> None:
+        """Has a worker that is still starting go on to `optimize`, while the caller imports and loads."""
+        self._process.send([["optimize", file, self._folder.enter_context(scratch_folder())]])
+        self._ahead = file
+
+    def optimize(self, program: Program) -> bytes | Failure | None:
+        self._await_start()
+        if isinstance(program, Path) and program in self._optimized:
+            return self._optimized.pop(program)
         with scratch_folder() as scratch:
-            return self._ask("optimize", program, scratch, patience=patience)
+            return self._ask("optimize", program, scratch, patience=WHOLE_PATIENCE)
 
     def optimizer_passes(self, program: Program) -> list[str]:
         names = self._ask("optimizer_passes", program)
@@ -217,7 +231,7 @@ class Worker:
 
     def _spawn(self) -> None:
         self._sessions: dict[Hashable, _Loaded] = {}
-        self._held = 0
+        self._held, self._ahead = 0, None
         self._started: dict[str, Any] = {}
         try:
             self._process = Process(self.python)
@@ -226,13 +240,17 @@ class Worker:
         self._process.send([["start", self.spec.name, self.options, self.libraries]])
 
     def _await_start(self) -> None:
-        if not self._started:
+        while not self._started:
             results, failure = self._receive(_START_TIMEOUT)
             if failure and "SIGKILL" in failure.message:  # not the backend's doing
                 results, failure = self._receive(_START_TIMEOUT)
             if failure:
                 raise InputError(f"backend {self.spec} is not available: {failure.message}")
             self._started = results[0]
+            if file := self._ahead:
+                results, failure = self._receive(self.timeout * WHOLE_PATIENCE)
+                self._optimized[file], self._ahead = failure or results[0], None
+            self._folder.close()
 
 
 def one_line(message: str) -> str:

@@ -1,5 +1,6 @@
 """The command line: parses arguments, calls one job, and chooses the exit code."""
 
+import gc
 import logging
 import os
 import signal
@@ -12,14 +13,11 @@ BAD_INPUT, BUG, INTERRUPTED = 2, 4, 130
 
 
 def main() -> None:
-    # The workers need the other cores, and BLAS threads that compete with them spin.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _tune()
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of, loading refuses in one message
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from onnxcheck.cli.commands import app
-
-        app()
+        _run()
     except InputError as error:
         from onnxcheck.report.words import printable
 
@@ -32,3 +30,26 @@ def main() -> None:
         traceback.print_exc()
         print("This is a bug in onnxcheck, and says nothing about the model.", file=sys.stderr)
         sys.exit(BUG)
+    finally:
+        gc.freeze()  # or the interpreter's exit walks every object of the graph
+
+
+def _tune() -> None:
+    """For a process that is ours alone."""
+    # The workers need the other cores, and BLAS threads that compete with them spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000, 20)  # modules and graphs are many small objects that last
+
+
+def _run() -> None:
+    import click
+
+    from onnxcheck.cli.commands import app
+
+    try:
+        app.main(prog_name="onnxcheck", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(BAD_INPUT)
+    except click.Abort:
+        raise KeyboardInterrupt from None

@@ -1,83 +1,100 @@
-"""The options that commands share."""
+"""The options of the commands. Each yields the keyword argument of the same meaning in the Python API."""
 
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
+from onnxcheck import defaults
 from onnxcheck.errors import InputError
 
-
-def option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, **settings)
+Decorator = Callable[[Any], Any]
 
 
-Candidate = Annotated[
-    str, option("--candidate", "BACKEND", "The backend under test, as NAME[:key=value,...].")
-]
-Reference = Annotated[str, option("--reference", "BACKEND", "The backend to compare with.")]
-Inputs = Annotated[
-    list[str] | None,
-    option(
+def one(flag: str, metavar: str, text: str, default: Any = None, kind: Any = None) -> Decorator:
+    return click.option(flag, metavar=metavar, help=text, default=default, type=kind, show_default=True)
+
+
+def many(
+    flag: str, metavar: str, text: str, parse: Callable[[Sequence[str]], Any] = list, name: str = ""
+) -> Decorator:
+    names = [flag, name] if name else [flag]
+    return click.option(*names, metavar=metavar, help=text, multiple=True, callback=lambda *x: parse(x[-1]))
+
+
+def flag(name: str, text: str) -> Decorator:
+    return click.option(name, is_flag=True, help=text)
+
+
+def together(*options: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def split(values: Sequence[str]) -> list[str]:
+    return [part.strip() for value in values for part in value.split(",") if part.strip()]
+
+
+def pairs(flag: str, values: Sequence[str], pattern: str, form: str) -> dict[str, str]:
+    parts = [value.rpartition("=") for value in values]
+    for name, equals, text in parts:
+        if not name or not re.fullmatch(pattern, text.strip()):
+            raise InputError(f"{flag} {name}{equals}{text}: must have the form {form}")
+    return {name: text for name, _, text in parts}
+
+
+def _dims(values: Sequence[str]) -> dict[str, int]:
+    return {name: int(size) for name, size in pairs("--dim", values, r"\d+", "NAME=N").items()}
+
+
+def _shapes(values: Sequence[str]) -> dict[str, list[int]]:
+    shapes = pairs("--shape", values, r"\[?(\d+( *[xX,] *\d+)*)?\]?", "INPUT=1x3x224x224")
+    return {name: [int(size) for size in re.findall(r"\d+", shape)] for name, shape in shapes.items()}
+
+
+candidate = one(
+    "--candidate", "BACKEND", "The backend under test, as NAME[:key=value,...].", defaults.CANDIDATE
+)
+backends = together(
+    candidate, one("--reference", "BACKEND", "The backend to compare with.", defaults.REFERENCE)
+)
+inputs = together(
+    many(
         "--inputs",
         "[NAME=]PATH",
         "An .npz, .npy, .bin, Polygraphy JSON or folder. Repeatable. Default: generated.",
+        lambda paths: list(paths) or None,
     ),
-]
-Dims = Annotated[list[str] | None, option("--dim", "NAME=N", "The size of a named dimension.")]
-Shapes = Annotated[list[str] | None, option("--shape", "INPUT=1x3x224x224", "The shape of an input.")]
-Seed = Annotated[int, option("--seed", "N", "For generated inputs.")]
-Regions = Annotated[
-    str, option("--regions", "auto|node", "Cut where the optimiser cuts, or after every node.")
-]
-Nodes = Annotated[
-    list[str] | None, option("--nodes", "NAME", "Check only regions with this node; * is a wildcard.")
-]
-Ops = Annotated[list[str] | None, option("--ops", "A,B", "Check only these op types.")]
-Atol = Annotated[
-    float | None, option("--atol", "X", "A fixed absolute tolerance, in place of derived bounds.")
-]
-Rtol = Annotated[
-    float | None, option("--rtol", "X", "A fixed relative tolerance, in place of derived bounds.")
-]
-FailFast = Annotated[bool, option("--fail-fast", None, "Stop at the first finding.")]
-Timeout = Annotated[float, option("--timeout", "SECONDS", "For one region or case.")]
-Plugins = Annotated[
-    list[str] | None, option("--plugin", "MODULE", "A module or .py file with @onnx_op kernels.")
-]
-CustomOps = Annotated[
-    list[Path] | None, option("--custom-ops", "LIBRARY", "A compiled op library, for both sides.")
-]
-Reproducers = Annotated[Path | None, option("--reproducers", "DIR", "Write a bug report for each finding.")]
-Anonymize = Annotated[bool, option("--anonymize", None, "Give reproducers neutral names and weights.")]
-ShrinkBudget = Annotated[float, option("--shrink-budget", "SECONDS", "The time for explaining findings.")]
-Json = Annotated[Path | None, option("--json", "FILE", "Write the report as JSON.")]
-Junit = Annotated[Path | None, option("--junit", "FILE", "Write the report as JUnit XML.")]
-Html = Annotated[Path | None, option("--html", "FILE", "Write the report as one self-contained page.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every place, note and unchecked node.")]
-
-
-def split(values: list[str] | None) -> list[str]:
-    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
-
-
-def parse_dims(values: list[str] | None) -> dict[str, int]:
-    return {name: int(size) for name, size in _pairs("--dim", values, r"\d+", "NAME=N")}
-
-
-def parse_shapes(values: list[str] | None) -> dict[str, list[int]]:
-    pairs = _pairs("--shape", values, r"\[?(\d+( *[xX,] *\d+)*)?\]?", "INPUT=1x3x224x224")
-    return {name: [int(size) for size in re.findall(r"\d+", shape)] for name, shape in pairs}
-
-
-def parse_names(values: list[str] | None) -> dict[str, str]:
-    return dict(_pairs("--map", values, r".+", "ORIGINAL=CONVERTED"))
-
-
-def _pairs(flag: str, values: list[str] | None, pattern: str, form: str) -> list[tuple[str, str]]:
-    pairs = [value.rpartition("=") for value in values or ()]
-    for name, equals, text in pairs:
-        if not name or not re.fullmatch(pattern, text.strip()):
-            raise InputError(f"{flag} {name}{equals}{text}: must have the form {form}")
-    return [(name, text) for name, _, text in pairs]
+    many("--dim", "NAME=N", "The size of a named dimension.", _dims, "dims"),
+    many("--shape", "INPUT=1x3x224x224", "The shape of an input.", _shapes, "shapes"),
+    one("--seed", "N", "For generated inputs.", 0),
+)
+selection = together(
+    one("--regions", "auto|node", "Cut where the optimiser cuts, or after every node.", "auto"),
+    many("--nodes", "NAME", "Check only regions with this node; * is a wildcard."),
+    many("--ops", "A,B", "Check only these op types.", split),
+)
+tolerances = together(
+    one("--atol", "X", "A fixed absolute tolerance, in place of derived bounds.", kind=float),
+    one("--rtol", "X", "A fixed relative tolerance, in place of derived bounds.", kind=float),
+)
+running = together(
+    flag("--fail-fast", "Stop at the first finding."),
+    one("--timeout", "SECONDS", "For one region or case.", defaults.TIMEOUT, float),
+    many("--plugin", "MODULE", "A module or .py file with @onnx_op kernels.", name="plugins"),
+    many("--custom-ops", "LIBRARY", "A compiled op library, for both sides."),
+)
+reproducers = one("--reproducers", "DIR", "Write a bug report for each finding.", kind=Path)
+shrink_budget = one("--shrink-budget", "SECONDS", "For explaining findings.", defaults.SHRINK_BUDGET, float)
+reports = together(
+    one("--json", "FILE", "Write the report as JSON.", kind=Path),
+    one("--junit", "FILE", "Write the report as JUnit XML.", kind=Path),
+    one("--html", "FILE", "Write the report as one self-contained page.", kind=Path),
+    click.option("--verbose", "-v", is_flag=True, help="List every finding, place, note and unchecked node."),
+)

@@ -1,21 +1,19 @@
 """What a command prints and writes once its job is done."""
 
 import sys
-import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from onnxcheck.cli import INTERRUPTED
 from onnxcheck.cli.progress import showing_progress
 from onnxcheck.errors import Interrupted
 from onnxcheck.files import claiming, staged
-from onnxcheck.findings import Report
-from onnxcheck.jobs.settings import Progress
+
+if TYPE_CHECKING:
+    from onnxcheck.findings import Report
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -25,17 +23,14 @@ class Reporter:
     files: Mapping[str, Path | None]  # by the name of their renderer's module
     verbose: bool = False
 
-    def conclude(self, job: Callable[[Progress], Report], *other_outputs: Path | None) -> NoReturn:
+    def conclude(self, job: Callable[..., "Report"], *other_outputs: Path | None) -> NoReturn:
         """Runs the job, reports, and exits with its code."""
         try:
             with claiming([*self.files.values(), *other_outputs]), showing_progress() as progress:
-                report = job(progress)
+                report = job(progress=progress)
             code = EXIT_CODES[report.verdict]
         except Interrupted as interrupt:
             report, code = interrupt.report, INTERRUPTED
-        except KeyboardInterrupt:
-            print("interrupted", file=sys.stderr)
-            sys.exit(INTERRUPTED)
         from onnxcheck.report import terminal
 
         try:
@@ -53,23 +48,3 @@ def show(text: Any) -> None:
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     Console(soft_wrap=True, highlight=False).print(text)
-
-
-def save_outputs(path: Path, samples: Sequence[Mapping[str, Any]]) -> None:
-    """As np.savez does, which cannot take an output named `file`."""
-    with staged(path) as stage, zipfile.ZipFile(stage, "w") as archive:
-        for number, outputs in enumerate(samples):
-            for name, array in _flattened(f"{number}/" if len(samples) > 1 else "", outputs):
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def _flattened(prefix: str, values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, list | dict):
-            yield from _flattened(
-                f"{prefix}{key}/", dict(enumerate(value)) if isinstance(value, list) else value
-            )
-        elif value is not None:
-            array = np.asarray(value)
-            yield f"{prefix}{key}", array.astype(str) if array.dtype == object else array

@@ -8,6 +8,8 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxcheck import defaults
@@ -69,6 +71,8 @@ def check(
         progress=progress,
     )
     with settings.workers(reference, candidate) as workers:
+        if regions == "auto" and isinstance(model, str | PathLike) and Path(model).suffix == ".onnx":
+            workers[1].optimize_ahead(Path(model).absolute())
         from onnxcheck.backends.pair import Pair
         from onnxcheck.inputs.samples import gather_samples
         from onnxcheck.jobs.inspection import Inspection

@@ -9,8 +9,8 @@ import numpy as np
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Observation, Pair, run_region
 from onnxcheck.backends.placement import fell_back
-from onnxcheck.backends.program import WHOLE_PATIENCE, WholeModel, fed_name
-from onnxcheck.backends.worker import Failure, Job, Outcome, Outputs, Worker
+from onnxcheck.backends.program import WholeModel, fed_name
+from onnxcheck.backends.worker import WHOLE_PATIENCE, Failure, Job, Outcome, Outputs, Worker
 from onnxcheck.execute.engine import Engine
 from onnxcheck.findings import Note, OutputError, Symptom
 from onnxcheck.graph.load import Loaded

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxcheck import defaults
-from onnxcheck.backends.program import WHOLE_PATIENCE, WholeModel
+from onnxcheck.backends.program import WholeModel
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
 from onnxcheck.errors import InputError
@@ -46,7 +46,7 @@ def _optimized(loaded: Loaded, worker: Worker, *, ask_types: bool = False) -> on
         return None
     kernels = [node for node in loaded.model.graph.all_nodes() if kernel_of(node)]
     with WholeModel(loaded, fed=kernels, our_names=True, ask_types=ask_types) as whole:
-        answer = worker.optimize(whole.program(), WHOLE_PATIENCE)
+        answer = worker.optimize(whole.program())
     return onnx.load_model_from_string(answer) if isinstance(answer, bytes) else None
 
 

@@ -16,8 +16,8 @@ from onnxcheck.align.views import View, can_hold, layouts
 from onnxcheck.align.walk import Twin, Walk
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
-from onnxcheck.backends.program import WHOLE_PATIENCE, WholeModel
-from onnxcheck.backends.worker import Failure, Job
+from onnxcheck.backends.program import WholeModel
+from onnxcheck.backends.worker import WHOLE_PATIENCE, Failure, Job
 from onnxcheck.errors import InputError
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
