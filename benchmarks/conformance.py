@@ -23,6 +23,9 @@ import sys, unittest, onnx.backend.test, onnxruntime.backend
 result = unittest.TextTestRunner().run(unittest.TestSuite(cases(f"{name}_cpu") for name in sys.argv[1:]))
 print(result.testsRun - len(result.skipped) - len(result.errors) - len(result.failures))
 """
+# A backend that ignores these is still right: they repeat a shape, allow a shortcut, or ask for no more than
+# float32, which is the default.
+NO_FAULT = {"kernel_shape", "seed", "sorted", "chunk_size", "stash_type", "softmax_precision", "precision"}
 
 
 def speed():
@@ -48,7 +51,7 @@ def faults_of(op_type, opset):
     yield "all results drift", {"fault": "drift"}
     yield "only a vector's tail drifts", {"fault": "tail"}
     for name, attribute in onnx.defs.get_schema(op_type, opset).attributes.items():
-        if not attribute.required:
+        if not attribute.required and name not in NO_FAULT:
             yield "an attribute is ignored", {"fault": "ignore", "attribute": name}
 
 

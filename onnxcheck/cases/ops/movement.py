@@ -26,9 +26,14 @@ def shape_of(d: Sketch) -> None:
     d.node(d.values(d.shape()), start=d.maybe(*range(-5, 5)), end=d.maybe(*range(-5, 6)))
 
 
-@generates("Constant", without=VALUES[:1])
+@generates("Constant", without=["ties"])
 def constant(d: Sketch) -> None:
-    d.node(value=numpy_helper.from_array(d.values(d.shape())))
+    kind = {"float32": "float", "int64": "int", "object": "string"}.get(d.dtype.name)
+    if kind and d.has(f"value_{kind}") and d.flavour in ("scalar", "wide"):
+        many = d.flavour == "wide"
+        d.node(**{f"value_{kind}{'s' * many}": d.values(d.sizes(int(many))).tolist()})
+    else:
+        d.node(value=numpy_helper.from_array(d.values(d.shape())))
 
 
 @generates("ConstantOfShape", types="T2")

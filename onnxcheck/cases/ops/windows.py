@@ -57,6 +57,27 @@ def conv_transpose(d: Sketch) -> None:
     d.node(d.values(x), w, d.maybe(d.uniform([filters])), **attributes)
 
 
+@generates("DeformConv", rounds=4, without=["empty", "special", "extreme"])
+def deform_conv(d: Sketch) -> None:
+    (batch, channels, filters), group, parts = d.sizes(3), d.between(1, 2), d.between(1, 2)
+    kernel, gaps, strides = (np.array(d.several(2, 1, top)) for top in (3, 2, 2))
+    pads, extra = d.several(4, 0, 1), np.array(d.several(2, 0, 4))
+    batch, out = min(batch, 3), (extra + pads[:2] + pads[2:]) // strides + 1
+    d.node(
+        d.values([batch, channels * group * parts, *((kernel - 1) * gaps + 1 + extra)]),
+        d.uniform([filters * group, channels * parts, *kernel]),
+        d.values([batch, parts * kernel.prod() * 2, *out], within=(-2, 2)),
+        d.maybe(d.uniform([filters * group])),
+        d.maybe(d.uniform([batch, parts * kernel.prod(), *out], 0, 1)),
+        dilations=gaps.tolist(),
+        strides=strides.tolist(),
+        pads=pads,
+        group=group,
+        offset_group=parts,
+        kernel_shape=d.maybe(kernel.tolist()),
+    )
+
+
 @generates("CausalConvWithState", rounds=2, without=["empty", "special"])
 def causal_conv(d: Sketch) -> None:
     (batch, channels, length), size = d.sizes(3), d.between(2, 4)

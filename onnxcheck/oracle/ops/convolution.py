@@ -8,7 +8,8 @@ import numpy as np
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
-from onnxcheck.oracle.bounds import moved, require
+from onnxcheck.oracle.bounds import moved, require, rounded
+from onnxcheck.oracle.ops.elementwise import mul
 from onnxcheck.oracle.ops.products import product
 from onnxcheck.oracle.registry import NoOracle, kernel
 
@@ -97,6 +98,54 @@ def conv_transpose(
         return result[:, :, *map(slice, before, full - after)]
 
     return product(convolve, x, w, channels * math.prod(w.shape[2:]), _per_channel(bias, filters, x.ndim))
+
+
+@kernel("DeformConv")
+def deform_conv(
+    x: Interval,
+    w: Interval,
+    offset: Interval,
+    bias: Interval | None = None,
+    mask: Interval | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Interval:
+    strides, dilations, _ = _geometry(x, w, kernel_shape, strides, dilations)
+    (batch, channels, *size), rank, out = x.shape, x.ndim - 2, offset.shape[2:]
+    taps, cells, filters = math.prod(w.shape[2:]), math.prod(out), w.shape[0]
+    require(
+        channels == w.shape[1] * group and channels % offset_group == 0, "channels do not match the groups"
+    )
+    require(offset.shape[:2] == (batch, offset_group * taps * rank), "the offsets do not match the kernel")
+    if not (x.size and np.isfinite(x.magnitude).all() and (offset.magnitude < 2**20).all()):
+        raise NoOracle("the oracle samples only a finite image with cells, at finite offsets")
+    within = np.indices(w.shape[2:]).reshape(rank, taps).T * dilations - (pads[:rank] or 0)
+    base = within[..., None] + (np.indices(out).reshape(rank, cells).T * strides).T
+    shape = (batch, offset_group, 1, taps, rank, cells)
+    at = rounded(moved(lambda v: v.reshape(shape) + base, offset), 2)
+    image, value = x.value.reshape(batch, offset_group, -1, math.prod(size)), 0.0
+    for corner in np.ndindex(*[2] * rank):
+        cell = np.floor(at.value) + np.array(corner)[:, None]
+        inside = (cell >= 0) & (cell < np.array(size)[:, None])
+        flat = np.ravel_multi_index(tuple(np.moveaxis(cell, 4, 0).astype(np.intp)), size, "clip")
+        found = np.take_along_axis(image, flat.reshape(batch, offset_group, 1, taps * cells), 3)
+        value += found.reshape(*image.shape[:3], taps, cells) * ((1 - abs(at.value - cell)) * inside).prod(4)
+    largest = x.magnitude.max()  # a step of one cell changes a sample by twice this at most
+    samples = Interval.around(np.asarray(value), 2 * largest * at.radius.sum(4) + x.radius.max(), x.dtype)
+    samples = rounded(samples, scale=4 * rank * largest)
+    if mask is not None:
+        samples = mul(samples, moved(lambda v: v.reshape(batch, offset_group, 1, taps, cells), mask))
+
+    def convolve(columns: Array, weights: Array) -> Array:
+        rows = weights.reshape(group, filters // group, -1)
+        return (rows @ columns.reshape(batch, group, -1, cells)).reshape(batch, filters, *out)
+
+    return product(convolve, samples, w, w.shape[1] * taps, _per_channel(bias, filters, x.ndim))
 
 
 def _geometry(
