@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,6 +23,23 @@ def staged(target: StrPath) -> Iterator[Path]:
                 written.replace(target.parent / written.name)
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror or error}") from error
+
+
+@contextmanager
+def reserved(folders: Iterable[Path]) -> Iterator[Path]:
+    """Makes the first of these that no other process has, and removes it again if it stays empty."""
+    for folder in folders:
+        try:
+            folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not folder.is_dir():
+                raise InputError(f"cannot write {folder}: {error.strerror}") from error
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 @contextmanager

@@ -226,6 +226,8 @@ class UntouchedRun:
             seen = Observation(region, self._with_defaults(feeds), Outputs(trace.outputs), outcome)
             result = assess(seen, self.regions.policy)
             if result.status == "pass":
+                for note in result.judgement.notes if result.judgement else ():
+                    self._ledger.note(note)
                 return
             symptom = result.symptom or symptom
         self._blame(symptom, feeds, sample, threshold=math.sqrt(min(gap, 1) * allowed))

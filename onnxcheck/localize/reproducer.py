@@ -5,8 +5,10 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
+from itertools import count
 from pathlib import Path
 from string import Template
 
@@ -17,7 +19,7 @@ from onnx import numpy_helper
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import run_region
 from onnxcheck.backends.worker import Outputs, Worker
-from onnxcheck.files import staged
+from onnxcheck.files import reserved, staged
 from onnxcheck.findings import Finding, Symptom
 from onnxcheck.localize.excerpt import excerpt
 from onnxcheck.localize.specimen import Specimen
@@ -33,8 +35,7 @@ def write_reproducer(
 ) -> tuple[Path, str]:
     """`symptom` is the specimen's own. Returns the folder, and what went wrong in verifying it, if anything."""
     right = trials.right_values(specimen)
-    folder = free_folder(parent, finding.op_types)
-    with staged(folder) as stage:
+    with new_folder(parent, finding.op_types) as (folder, stage):
         (data := stage / "test_data_set_0").mkdir(parents=True)
         onnx.save(_checkable(specimen, right), stage / "model.onnx")
         inputs = [(value.name, specimen.inputs[value.name or ""]) for value in specimen.region.inputs]
@@ -51,11 +52,14 @@ def write_reproducer(
     return folder, problem
 
 
-def free_folder(parent: Path, op_types: Sequence[str]) -> Path:
-    """Numbered on from what is there, so that an earlier run's reproducers stay."""
+@contextmanager
+def new_folder(parent: Path, op_types: Sequence[str]) -> Iterator[tuple[Path, Path]]:
+    """A folder, and where to stage it. It is numbered on from what is there, so that other runs' folders stay."""
     numbers = [int(path.name[:3]) for path in parent.glob("[0-9][0-9][0-9]-*")]
     words = re.findall("[a-z0-9]+", " ".join(list(dict.fromkeys(op_types))[:3]).lower())
-    return parent / f"{max(numbers, default=0) + 1:03}-{'-'.join(words)[:40] or 'op'}"
+    names = (f"{number:03}-{'-'.join(words)[:40] or 'op'}" for number in count(max(numbers, default=0) + 1))
+    with reserved(parent / name for name in names) as folder, staged(folder) as stage:
+        yield folder, stage
 
 
 def _checkable(specimen: Specimen, right: Sequence[Value] | None) -> onnx.ModelProto:

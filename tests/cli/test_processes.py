@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import psutil
@@ -90,3 +91,14 @@ def test_a_full_disk_leaves_no_half_written_file(tmp_path):
     assert "cannot write r.json" in done.stderr
     assert "no findings" in done.stdout
     assert {path.name: path.stat().st_size for path in tmp_path.glob("*[!x]")} == {"r.json": len("earlier")}
+
+
+def test_two_runs_at_once_share_their_outputs_whole(tmp_path):
+    onnx.save(CHAIN, tmp_path / "m.onnx")
+    options = ["--candidate", "faulty:node=b", "--json", "r.json", "--reproducers", "repro"]
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(lambda _: cli("check", "m.onnx", *options, cwd=tmp_path), range(2)))
+    assert [run.returncode for run in runs] == [1, 1]
+    assert json.loads((tmp_path / "r.json").read_text())["verdict"] == "fail"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "r.json", "repro"]
+    assert [(folder / "model.onnx").exists() for folder in (tmp_path / "repro").iterdir()] == [True, True]

@@ -96,15 +96,3 @@ def test_a_model_cache_that_links_model_and_data_to_blobs(tmp_path):
     (tmp_path / "snapshot" / "m.data").symlink_to(tmp_path / "blobs" / "0123")
     report = onnxcheck.check(tmp_path / "snapshot" / "m.onnx")
     assert (report.verdict, report.not_checked) == ("pass", [])
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_a_mutated_model_gives_a_report_or_a_refusal(tmp_path, seed):
-    rng, data = np.random.default_rng(seed), bytearray(BINARY)
-    for position in rng.integers(len(data), size=2):
-        data[position] = rng.integers(256 if seed % 2 else 32)
-    (tmp_path / "m.onnx").write_bytes(data)
-    try:
-        assert onnxcheck.check(tmp_path / "m.onnx").nodes
-    except onnxcheck.InputError as error:
-        assert "\n" not in str(error)

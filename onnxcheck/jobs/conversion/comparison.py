@@ -30,6 +30,7 @@ from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.assess import policy_for
 from onnxcheck.judge.screen import distance, pairs, rounds
 from onnxcheck.numerics.dtypes import is_float
+from onnxcheck.report.words import count
 
 _MOST_IMPACTS = 256  # each takes up to one run of the model
 _GROSS = 1e-2  # a relative error that float32 rounding does not add up to
@@ -124,7 +125,7 @@ class Comparison:
         spans.sort(key=lambda span: -span.error)
         if rest := spans[_MOST_IMPACTS:]:
             self.tally.leave_out(
-                f"the impact of {len(rest):,} sites whose own error is {rest[0].error:.2g} or less"
+                f"the impact of {count(len(rest), 'site')} whose own error is {rest[0].error:.2g} or less"
             )
         impacts = Impacts(
             walk, aligned.yardstick, self.pair, lambda *done: self.settings.tell("impacts", *done)

@@ -10,7 +10,6 @@ from msgspec.structs import asdict, replace
 
 from onnxcheck.cases.case import Case
 from onnxcheck.errors import InputError
-from onnxcheck.files import staged
 from onnxcheck.findings import FAILURES, CaseResult, Finding, Note, Report, Verdict
 from onnxcheck.jobs.inspection import own_versions
 from onnxcheck.jobs.settings import Settings
@@ -20,7 +19,7 @@ from onnxcheck.jobs.sweep.grouping import Group, group_failures
 from onnxcheck.jobs.sweep.journal import Journal
 from onnxcheck.jobs.sweep.pool import completed
 from onnxcheck.jobs.sweep.records import Batch, Explanation, Identity, Record, Target
-from onnxcheck.localize.reproducer import free_folder
+from onnxcheck.localize.reproducer import new_folder
 
 BATCH = 50  # cases in a task: a fraction of a second on the CPU, and far more than it costs to send them
 _BY_GRAVITY = ["value", "special", "shape", "dtype", "crash", "timeout", "error"]  # the silent ones first
@@ -81,8 +80,7 @@ class Sweep:
     def _saved(self, explanation: Explanation) -> Finding:
         if not explanation.files or self.settings.reproducers is None:
             return explanation.finding
-        folder = free_folder(Path(self.settings.reproducers), explanation.finding.op_types)
-        with staged(folder) as stage:
+        with new_folder(Path(self.settings.reproducers), explanation.finding.op_types) as (folder, stage):
             for name, data in explanation.files.items():
                 (stage / name).parent.mkdir(parents=True, exist_ok=True)
                 (stage / name).write_bytes(data)
