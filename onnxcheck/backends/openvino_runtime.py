@@ -20,6 +20,11 @@ except ModuleNotFoundError:
 _NO_KERNEL = re.compile(
     r"No conversion rule|(not|n't) support|[Uu]nsupported|[Nn]ot implemented|only support"
 )
+_WRAPPING = re.compile(
+    r"Exception from \S+:\d+:|Check 'false' failed| at \S+:\d+:?|FrontEnd API failed with \w+:"
+    r"|Model wasn't fully converted\.|Failed operations detailed log:|-- \S+ with a message:"
+    r"|While validating (ONNX )?node '.*'( with friendly_name '.*')?:|Summary:\s*-- Conversion is failed for: .*"
+)
 _NARROW = {"bf16": 16, "f8e4m3": 17, "f8e5m2": 19, "u4": 21, "i4": 22, "f4e2m1": 23, "f8e8m0": 24}  # to ONNX
 _PRECISION = "INFERENCE_PRECISION_HINT"
 
@@ -33,10 +38,15 @@ class OpenVinoSession(Session):
         if not all(isinstance(value, np.ndarray) for value in feeds.values()):
             raise Unsupported("OpenVINO takes only tensors")
         try:
-            for port in self._compiled.inputs:
-                # A port has the names of every tensor that was merged into it.
-                names = feeds.keys() & (port.get_names() | {port.get_node().get_friendly_name()})
-                self._request.set_tensor(port, _to_openvino(feeds[min(names)], port.get_element_type()))
+            # A port has the names of every tensor that was merged into it, or only that of a Dropout's result.
+            ports = self._compiled.inputs
+            known = [
+                feeds.keys() & {*port.get_names(), port.get_node().get_friendly_name()} for port in ports
+            ]
+            others = (name for name in feeds if not any(name in names for names in known))
+            for port, names in zip(ports, known, strict=True):
+                data = feeds[min(names) if names else next(others)]
+                self._request.set_tensor(port, _to_openvino(data, port.get_element_type()))
             self._request.infer()
         except RuntimeError as error:
             raise _classified(error) from None
@@ -72,8 +82,8 @@ class OpenVinoBackend(Backend):
 
 
 def _classified(error: Exception) -> Exception:
-    message = re.sub(r"Exception from \S+:\d+:", "", str(error))
-    return Unsupported(message) if _NO_KERNEL.search(message) else RuntimeError(message)
+    kind = Unsupported if _NO_KERNEL.search(str(error)) else RuntimeError
+    return kind(_WRAPPING.sub("", str(error)).strip() or str(error))
 
 
 def _to_openvino(array: dtypes.Array, element_type: Any) -> Any:

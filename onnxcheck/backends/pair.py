@@ -49,7 +49,7 @@ def run_region(
     feeds = {name_of(value): inputs[name_of(value)] for value in region.inputs}
     key = (region, *(str(fitting_shape(x, feeds[name_of(x)])) for x in region.inputs)) if keep else None
     with Scratch() as scratch:
-        job = Job(cache(lambda: scratch.of_region(region, feeds)), feeds, key)
+        job = Job(cache(lambda: scratch.of_region(region, feeds)), feeds, key, outputs=len(region.outputs))
         for worker in workers:
             worker.submit(job)
         return [worker.collect(job) for worker in workers]

@@ -49,6 +49,7 @@ class Job:
     key: Hashable | None = None  # None: the session is released after the run
     whole: bool = False
     patience: float = 1  # times the timeout
+    outputs: int | None = None  # how many the model has
 
 
 @dataclass
@@ -197,6 +198,8 @@ class Worker:
             self._ask("release", [loaded.number])
         if failure:
             return replace(failure, loading=failure.kind == "error" and loaded.placement is None)
+        if job.outputs not in (None, given := len(results[-1])):
+            return Failure("error", f"the model has {job.outputs} outputs, and the backend gave {given}")
         return Outputs(results[-1], **(loaded.placement or {}))
 
     def _make_room(self, size: int) -> list[int]:

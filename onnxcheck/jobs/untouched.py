@@ -59,7 +59,12 @@ class UntouchedRun:
                 self.regions.settings.tell("untouched model", number, len(samples))
                 feeds = sample.feeds
                 job = Job(
-                    whole.program, feeds | self._recorded(trace), whole, whole=True, patience=WHOLE_PATIENCE
+                    whole.program,
+                    feeds | self._recorded(trace),
+                    whole,
+                    whole=True,
+                    patience=WHOLE_PATIENCE,
+                    outputs=len(trace.outputs),
                 )
                 outcome = self._pair.candidate.run(job)
                 if isinstance(outcome, Failure):

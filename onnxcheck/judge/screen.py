@@ -25,7 +25,7 @@ class Limits(NamedTuple):
 
 
 # A difference beyond these goes to the oracle, so they trade time and never decide a finding. A fault of 1e-5
-# is 168 units of float32. docs/verdict.md has the healthy differences that they are set just above.
+# is 168 units of float32. They are set just above the differences of healthy runtimes.
 _PRODUCTS = Limits(300, 10, 0.5)
 _OTHER = Limits(32, 3, 1)
 _NARROW = Limits(4, 0.6, 0.15)

@@ -191,3 +191,10 @@ def test_a_cluster_gives_the_same_report_though_a_worker_is_killed(in_one_go, cl
     report = onnxcheck.conformance(WRONG_SIN, cases=MANY, scheduler=address, progress=kill_one)
     assert workers[0].wait(10) == -signal.SIGKILL
     assert essence(report) == in_one_go
+
+
+def test_a_fault_in_most_ops_is_one_finding():
+    ops = ["Abs", "Add", "Div", "Exp", "Log", "Mul", "Neg", "Sin", "Sqrt", "Sub", "Tanh"]
+    cases = [f"{op}-7/float64/plain.0" for op in ops]
+    [finding] = onnxcheck.conformance(f"faulty:op={'+'.join(ops)},fault=drift", cases=cases).findings
+    assert (sorted(finding.nodes), finding.condition) == (cases, "float64, as in most ops")

@@ -28,7 +28,7 @@ _GROSS, _GROSS_REDUCED = 1e-2, 0.5  # relative errors at which such a site is wr
 _PRECISIONS: dict[str, Precision] = {"float16": "f16", "bfloat16": "bf16"}
 _ROUNDINGS = 4  # units of a narrow float that need no closer look
 
-# docs/compare.md has what these were measured on.
+# docs/compare.md states these too.
 _MARGIN = 4  # times the error that a quantised site's steps explain
 _CALIBRATED = 0.15  # the relative error by clipping that a calibration may accept
 _FEW_CODES = 1 / 8  # of those that the type has

@@ -56,7 +56,15 @@ class Aligned:
             return trace.breakdown.failure if trace.breakdown else self.stepwise_outputs()
         feeds = {name: trace[value] for name, value in trace.inputs.items()}
         with WholeModel(converted) as whole:
-            outcome = trace.worker.run(Job(whole.program, feeds, whole=True, patience=WHOLE_PATIENCE))
+            outcome = trace.worker.run(
+                Job(
+                    whole.program,
+                    feeds,
+                    whole=True,
+                    patience=WHOLE_PATIENCE,
+                    outputs=len(converted.model.graph.outputs),
+                )
+            )
         if isinstance(outcome, Failure):
             return outcome
         return self.decoded(

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxcheck.jobs.sweep.records import Record
@@ -11,6 +11,12 @@ from onnxcheck.localize.trial import gist
 _MOST_TRAITS = 3
 _LEAST_CASES = 3  # fewer have something in common by chance
 _LEAST_GAIN = 4.0  # in nats. An op has some 50 traits to choose from, and ln 50 is about 4
+_LEAST_OPS = 10  # for a fault of the backend as a whole
+_BACKEND_WIDE: dict[str, Callable[[Record], bool]] = {
+    "float64, as in most ops": lambda x: x.result.dtype == "float64" or any("float64" in t for t in x.traits),
+    "integers beyond 2^31, as in most ops": lambda x: "integers beyond 2^31" in x.traits,
+    "integers beyond 2^24, as in most ops": lambda x: "integers beyond 2^24" in x.traits,
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,11 @@ class Group:
 
 
 def group_failures(failures: Sequence[Record], passes: Sequence[Record]) -> list[Group]:
+    groups = []
+    for condition, applies in _BACKEND_WIDE.items():
+        if group := _across_ops(condition, applies, failures, passes):
+            groups.append(group)
+            failures = _without(failures, group)
     alike: defaultdict[Hashable, list[Record]] = defaultdict(list)
     for record in failures:
         assert record.symptom is not None
@@ -36,9 +47,26 @@ def group_failures(failures: Sequence[Record], passes: Sequence[Record]) -> list
     healthy = defaultdict(list)
     for record in passes:
         healthy[tuple(record.op_types)].append(set(record.traits))
-    return [
-        x for records in alike.values() for x in _by_condition(records, healthy[tuple(records[0].op_types)])
-    ]
+    for records in alike.values():
+        groups += _by_condition(records, healthy[tuple(records[0].op_types)])
+    return groups
+
+
+def _across_ops(
+    condition: str, applies: Callable[[Record], bool], failures: Sequence[Record], passes: Sequence[Record]
+) -> Group | None:
+    """Wrong values under this condition in most ops, as when a backend narrows a type, have one cause."""
+    wrong = [x for x in failures if x.symptom and gist(x.symptom) == "value" and applies(x)]
+    right = list(filter(applies, passes))
+    failing, passing = ({x.result.op_type for x in records} for records in (wrong, right))
+    if len(failing) < max(_LEAST_OPS, len(failing | passing) / 2):
+        return None
+    return Group(wrong, [condition], len(right))
+
+
+def _without(records: Sequence[Record], group: Group) -> list[Record]:
+    taken = {record.result.id for record in group.records}
+    return [record for record in records if record.result.id not in taken]
 
 
 def _by_condition(failures: list[Record], passes: list[set[str]]) -> Iterator[Group]:
@@ -46,8 +74,7 @@ def _by_condition(failures: list[Record], passes: list[set[str]]) -> Iterator[Gr
     while failures:
         group = _best_condition(failures, passes)
         yield group
-        taken = {record.result.id for record in group.records}
-        failures = [record for record in failures if record.result.id not in taken]
+        failures = _without(failures, group)
 
 
 def _best_condition(failures: list[Record], passes: list[set[str]]) -> Group:
