@@ -32,6 +32,7 @@ PACKAGES = {
 _NO_KERNEL = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for|not supported|[Uu]nsupported"
     r"|not (yet )?(been )?implemented|only supports? |does(n't| not) support|ValidateOpsetForDomain"
+    r"|Only .* are supported|Provider type for .* is not set"  # the second, where a plugin is the provider
 )
 # y = Relu(x) on float[2], opset 14, serialised: workers do not import onnx.
 _TRIAL = bytes.fromhex(

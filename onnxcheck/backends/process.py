@@ -36,6 +36,7 @@ class Process:
         self._socket, theirs = socket.socketpair()
         self._channel = self._socket.makefile("rwb")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
+        self._logged = 0  # bytes, before the last request
         package = Path(__file__).parents[1] / "__init__.py"
         arguments = [str(theirs.fileno()), str(package), *([] if python else sys.path)]
         with theirs:
@@ -53,6 +54,7 @@ class Process:
 
     def send(self, message: Any) -> None:
         """A dead worker shows in the `receive` that follows."""
+        self._logged = os.fstat(self._log.fileno()).st_size
         with suppress(OSError):
             wire.send(self._channel, message)
 
@@ -65,7 +67,7 @@ class Process:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(5)
         code = self._child.returncode or 0
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
+        self._log.seek(max(self._logged, self._log.seek(0, os.SEEK_END) - 2000))
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         cause = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit code {code}"
         return ": ".join([cause, *last_words])

@@ -192,7 +192,9 @@ class _Oracle:
             return 0.0
         errors = self._errors(got, index, tier)
         gain, correlation = errors.fit(self._slope(index, tier))
-        return gain if correlation > _ALIKE and errors.shares.size >= _FEW_ERRORS else 0.0
+        # Where a bias cancels one product, that product's own rounding can be nearly all of the error.
+        beyond_rounding = abs(gain) > unit_roundoff(got.dtype, tier.precision)
+        return gain if beyond_rounding and correlation > _ALIKE and errors.shares.size >= _FEW_ERRORS else 0.0
 
     def _zero_fault(self, name: str, got: Array, right: Interval) -> Fault | None:
         places = (

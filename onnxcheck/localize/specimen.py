@@ -29,7 +29,10 @@ class Specimen:
 
     @classmethod
     def of(cls, region: Region, inputs: Mapping[str, Value]) -> "Specimen":
-        nodes = [node for node in region.nodes if not any(map(is_constant, node.outputs))]
+        wanted = set(region.outputs)
+        nodes = [
+            node for node in region.nodes if all(x in wanted or not is_constant(x) for x in node.outputs)
+        ]
         values = [value for node in nodes for value in (*operands(node), *node.outputs)]
         made = {value for node in nodes for value in node.outputs}
         return cls(

@@ -72,8 +72,9 @@ def test_the_sweep_goes_on_after_a_backend_breaks(fault, status):
     assert counts(report) == {("Cos", status): 1, ("Sin", "pass"): 1}
 
 
-def test_an_unsupported_case_is_no_pass():
-    report = onnxcheck.conformance(cases=["Sin-22/bfloat16/*"])
+@pytest.mark.parametrize("backend", ["cpu", "webgpu"])
+def test_an_unsupported_case_is_no_pass_and_no_failure(backend):
+    report = onnxcheck.conformance(need_backend(backend), cases=["Sin-22/bfloat16/*"])
     if report.verdict == "pass":
         pytest.skip("the runtime has gained this kernel")
     assert (report.verdict, set(counts(report))) == ("inconclusive", {("Sin", "unsupported")})
@@ -198,3 +199,11 @@ def test_a_fault_in_most_ops_is_one_finding():
     cases = [f"{op}-7/float64/plain.0" for op in ops]
     [finding] = onnxcheck.conformance(f"faulty:op={'+'.join(ops)},fault=drift", cases=cases).findings
     assert (sorted(finding.nodes), finding.condition) == (cases, "float64, as in most ops")
+
+
+def test_a_wrong_constant_gets_a_reproducer(tmp_path):
+    backend = "faulty:op=Constant,fault=drift"
+    [finding] = onnxcheck.conformance(
+        backend, cases="Constant-13/float32/plain.0", reproducers=tmp_path
+    ).findings
+    assert (finding.op_types, bool(finding.reproducer)) == (["Constant"], True)
