@@ -22,6 +22,7 @@ from onnxcheck.localize.specimen import Specimen
 from onnxcheck.localize.trial import Trials
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, right_values
 
+_REPEATS = 3
 _UNHURRIED = math.inf  # a limit on time would make the report depend on the machine, and cases are small
 
 
@@ -76,6 +77,10 @@ def narrow_down(trial: Trial, record: Record, symptom: Symptom) -> None:
 
 def diagnose(trial: Trial, symptom: Symptom, reproducers: Path | None) -> Finding:
     pair, incident = _alone(trial), Incident(trial.region, trial.stimulus.feeds, symptom)
+    trial.worker.restart()
+    if symptom.kind != "timeout" and not any(trial.run().symptom for _ in range(_REPEATS)):
+        remark = "it passes in a new process: it is flaky, or earlier cases leave state behind in the backend"
+        return incident.finding(remarks=[remark])
     if (
         trial.stimulus.answer
         and not assess(pair.observe(trial.region, trial.stimulus.feeds), trial.policy).symptom

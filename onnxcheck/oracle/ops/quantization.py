@@ -115,7 +115,12 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Interval:
     scale, zero = (spread(each, x, axis, block_size) for each in (scale, zero or _NO_OFFSET))
-    return dequantized(x, scale, zero, from_onnx(output_dtype) if output_dtype else None)
+    result = dequantized(x, scale, zero, from_onnx(output_dtype) if output_dtype else None)
+    if current().lenient and not x.is_float and x.dtype.itemsize <= 2:
+        # OpenVINO's FakeQuantize counts up from the lowest value, and errs in proportion to the whole range.
+        lowest, highest = span(x.dtype)
+        return rounded(result, 0, scale=4 * (highest - lowest) * scale.magnitude)
+    return result
 
 
 @kernel("DynamicQuantizeLinear")

@@ -188,7 +188,7 @@ def upsample(
 ) -> Interval:
     """These opsets name no coordinate transformation. This is the one that onnx's version converter picks."""
     given = given or Interval.of(scales, np.float32)
-    if mode == "nearest" and (given.value < 1).any():
+    if mode == "nearest" and (given.value % 1).any():
         raise NoOracle("before opset 11 the spec does not say which cell is nearest")
     return resize(
         x, None, given, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
