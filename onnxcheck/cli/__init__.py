@@ -1,20 +1,18 @@
 """The command line: parses arguments, calls one job, and chooses the exit code."""
 
 import gc
-import logging
-import os
 import signal
 import sys
 import traceback
 
+from onnxcheck.cli.startup import tune
 from onnxcheck.errors import InputError
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 4, 130
 
 
 def main() -> None:
-    _tune()
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of, loading refuses in one message
+    tune()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _run()
@@ -32,13 +30,6 @@ def main() -> None:
         sys.exit(BUG)
     finally:
         gc.freeze()  # or the interpreter's exit walks every object of the graph
-
-
-def _tune() -> None:
-    """For a process that is ours alone."""
-    # The workers need the other cores, and BLAS threads that compete with them spin.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(50_000, 20)  # modules and graphs are many small objects that last
 
 
 def _run() -> None:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
@@ -20,17 +21,17 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
             raise InputError("it is a folder")
         if path.stat().st_size >= _PROTOBUF_LIMIT:
             raise InputError("it is past ONNX's limit of 2 GB; larger models keep weights as external data")
-        data = path.read_bytes()
+        data = np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which fill several times as fast
     except OSError as error:
         raise InputError(error.strerror or str(error)) from error
     if not data:
         raise InputError("the file is empty")
-    if data.startswith(b"version https://git-lfs"):
+    if bytes(data[:23]) == b"version https://git-lfs":
         raise InputError("it is a Git LFS pointer, not the model; fetch that with `git lfs pull`")
     if path.suffix.lower() in (".onnxtxt", ".onnxtext", ".txt") or _TEXT.match(data):
-        return _parse_text(data), False
+        return _parse_text(bytes(data)), False
     try:
-        proto = onnx.load_model_from_string(data)
+        proto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
         cause = "it is truncated or corrupt" if data[0] == 8 else "it is not an ONNX model"  # 8: ir_version
         raise InputError(cause) from error
