@@ -17,11 +17,11 @@ PREFIX = "onnx/"
 
 def published_cases() -> Iterator[Case]:
     """Takes seconds: onnx computes them when they are imported."""
-    from onnx.backend.test.loader import load_model_tests
+    from onnx.backend.test.case.node import collect_testcases
 
     state = np.random.get_state()  # onnx seeds the global generator
     with warnings.catch_warnings(action="ignore"):
-        tests: list[Any] = load_model_tests(kind="node")
+        tests: list[Any] = collect_testcases(None)
     np.random.set_state(state)
     op_types = {test.name: test.model.graph.node[0].op_type for test in tests if test.model.graph.node}
     for test in tests:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 from onnxcheck.graph.region import Region
 from onnxcheck.oracle.arithmetic import Arithmetic
@@ -55,7 +55,7 @@ def outcome(case):
 @pytest.fixture(scope="module")
 def outcomes():
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
+        cases = collect_testcases(None)
     found = defaultdict(list)
     for case in cases:
         if "_expanded" not in case.name:  # the oracle expands functions by itself
