@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from against_runtime import bounds, check, codes, label, node, normal
 
+from onnxcheck.oracle.registry import NoOracle
+
 f = np.float32
 X, GRID = normal(1, 2, 7, 12), normal(1, 9, 8, 2)
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -29,7 +31,7 @@ HEALTHY = [
     node("Resize", X, f([0, 0, 0.1, 0.3, 1, 1, 0.8, 1.2]), None, [1, 2, 5, 6], mode="linear", **CROP),
     node("Resize", codes(1, 1, 5, 6), None, f([1, 1, 2, 1.5]), mode="linear"),
     node("Resize", normal(1, 1, 2, 900), None, None, [1, 1, 2, 1301], mode="linear"),
-    node("Resize", X, f([1, 1, 1.5, 3]), opset=10),
+    node("Resize", X, f([1, 1, 2, 3]), opset=10),
     node("Upsample", X, scales=[1.0, 1.0, 2.0, 3.0], mode="linear", opset=7),
     *(
         node("GridSample", X, GRID, mode=mode, padding_mode=padding, align_corners=corners)
@@ -57,6 +59,11 @@ HEALTHY = [
 @pytest.mark.parametrize("case", HEALTHY, ids=label)
 def test_the_runtime_is_accepted_and_a_fault_is_not(case):
     check(case)
+
+
+def test_old_opsets_leave_the_nearest_cell_open_at_a_fractional_scale():
+    with pytest.raises(NoOracle, match="which cell is nearest"):
+        bounds(node("Resize", X, f([1, 1, 1.5, 3]), opset=10))
 
 
 def test_a_tie_takes_either_cell_only_where_the_coordinate_rounds():
