@@ -1,5 +1,8 @@
 """Sequences, optionals, strings and control flow."""
 
+from itertools import product
+
+import numpy as np
 import onnx
 import onnx.parser
 
@@ -66,6 +69,26 @@ def string_normalizer(d: Sketch) -> None:
         case_change_action=d.maybe("LOWER", "UPPER", "NONE"),
         is_case_sensitive=d.flag(),
         stopwords=d.maybe(["a"], ["monday", "A"]),
+    )
+
+
+@generates("TfIdfVectorizer", rounds=6, without=[*VALUES, "empty"])
+def tf_idf_vectorizer(d: Sketch) -> None:
+    is_text, longest = d.dtype.kind == "O", d.between(1, 3)
+    tokens = ["a", "b", "é"] if is_text else [0, 7, -3]
+    grams = [list(product(tokens, repeat=length)) for length in range(1, longest + 1)]
+    grams = [[each[k] for k in d.shuffled(len(each))[: d.between(1, len(each))]] for each in grams]
+    pool, count = [token for each in grams for gram in each for token in gram], sum(map(len, grams))
+    d.node(
+        d.among(d.shape(1, 2), tokens),
+        mode=d.pick("TF", "IDF", "TFIDF"),
+        min_gram_length=d.between(1, longest),
+        max_gram_length=longest,
+        max_skip_count=d.between(0, 2),
+        ngram_counts=[sum(len(gram) for each in grams[:k] for gram in each) for k in range(longest)],
+        ngram_indexes=d.pick(list(range(count)), d.shuffled(count)),
+        weights=d.maybe(d.uniform([count], 0.5, 2, np.float32).tolist()),
+        **{"pool_strings" if is_text else "pool_int64s": pool},
     )
 
 

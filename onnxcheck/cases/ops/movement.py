@@ -23,7 +23,10 @@ def parts(d: Sketch, total: int, count: int) -> list[int]:
 
 @generates("Shape", "Size", without=VALUES)
 def shape_of(d: Sketch) -> None:
-    d.node(d.values(d.shape()), start=d.maybe(*range(-5, 5)), end=d.maybe(*range(-5, 6)))
+    shape = (
+        d.several(d.between(7, 11), 1, 2) if d.flavour == "wide" else d.shape()
+    )  # the result is the rank long
+    d.node(d.values(shape), start=d.maybe(*range(-5, 5)), end=d.maybe(*range(-5, 6)))
 
 
 @generates("Constant", without=["ties"])

@@ -4,6 +4,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxcheck.cases.draw import Shape
 from onnxcheck.cases.generators import generates
@@ -76,7 +77,10 @@ def dequantize_linear(d: Sketch) -> None:
     kind = (
         d.pick(np.float32, np.float32, np.float16) if d.opset >= 19 and d.dtype.itemsize == 1 else np.float32
     )
-    d.node(x, scales(d, shape, dtype=kind), d.maybe(zeros(d, shape)), **attributes)
+    scale, zero = scales(d, shape, dtype=kind), d.maybe(zeros(d, shape))
+    d.node(
+        x, scale, zero, output_dtype=d.pick(None, None, TensorProto.FLOAT, TensorProto.FLOAT16), **attributes
+    )
 
 
 @generates("DynamicQuantizeLinear", rounds=4, without=["special", "empty"])

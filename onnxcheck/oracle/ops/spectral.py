@@ -1,11 +1,11 @@
-"""Fourier transforms and determinants, whose errors are bounded by a norm and not element by element."""
+"""Spectra, and determinants. The error of a transform is bounded by a norm, and not element by element."""
 
 import numpy as np
 
-from onnxcheck.numerics.dtypes import Array
+from onnxcheck.numerics.dtypes import Array, from_onnx, is_float
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
-from onnxcheck.oracle.bounds import axis_of, ints, require
+from onnxcheck.oracle.bounds import axis_of, exact, ints, require
 from onnxcheck.oracle.ops.elementwise import approximate, mul
 from onnxcheck.oracle.ops.movement import along, part
 from onnxcheck.oracle.ops.shapes import reshaped
@@ -69,6 +69,32 @@ def stft(
     require(x.ndim == 3 and size <= x.shape[1] and hop > 0, "the frames do not fit the signal")
     frames = part(x, along(1, np.add.outer(np.arange(0, x.shape[1] - size + 1, hop), np.arange(size))))
     return _transformed(mul(frames, reshaped(window, -1, 1)) if window else frames, size, 2, 0, onesided)
+
+
+@kernel("MelWeightMatrix")
+def mel_weight_matrix(
+    bands: Interval,
+    length: Interval,
+    rate: Interval,
+    low: Interval,
+    high: Interval,
+    *,
+    output_datatype: int = 1,
+) -> Interval:
+    """The spec gives only the mel scale. The corners lie on whole bins, as in onnx's own case."""
+    [count], [size], [hertz], dtype = ints(bands), ints(length), ints(rate), from_onnx(output_datatype)
+    first, last = (np.log1p(exact(edge).item() / 700) for edge in (low, high))
+    corners = 700 * np.expm1(np.linspace(first, last, count + 2, endpoint=False)) * (size + 1) / hertz
+    top = exact(high).item() * (size + 1) / hertz
+    require(0 <= corners[0] <= top < size // 2 + 1, "the bands must lie within the spectrum")
+    if (np.abs(corners - np.rint(corners)) < 64 * current().format(low.dtype).unit * corners).any():
+        raise NoOracle("the bin of a band's corner depends on rounding")
+    if not is_float(dtype):
+        raise NoOracle("the spec does not say how the weights round to an integer")
+    bins, corners = np.arange(size // 2 + 1)[:, None], np.floor(corners)
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return approximate(Interval.around(np.where(bins == peak, 1, slopes.clip(0)), 0, dtype), 2)
 
 
 @kernel("Det")
