@@ -4,7 +4,7 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
 from onnxruntime import quantization
-from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
 
 
 class _Samples(quantization.CalibrationDataReader):
@@ -24,7 +24,9 @@ def optimized(source, target, samples=()):
 
 
 def float16(source, target, samples=(), keep=None):
-    onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True, node_block_list=keep), target)
+    model = OnnxModel(onnx.load(source))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True, node_block_list=keep)
+    onnx.save(model.model, target)
     return target
 
 

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx_ir.serde import deserialize_attribute
 
-from onnxcheck.align.likeness import same_attribute
-from onnxcheck.align.trace import Trace
+from onnxcheck.align.likeness import same_attribute, same_op
+from onnxcheck.align.trace import Trace, draws, same_distribution
 from onnxcheck.align.unfold import own_name
 from onnxcheck.align.walk import CONVERTERS, Span, Walk
 from onnxcheck.backends.base import Value
@@ -41,10 +43,9 @@ def changes(walk: Walk, span: Span) -> list[str]:
         read = [walk.twins[x].original for x in walk.converted.variables(theirs[0]) if x in walk.twins]
         if read and read != (wanted := walk.original.variables(ours[0])):
             lines.append(f"it reads {_names(read)} in place of {_names(wanted)}")
-        elif (was := span.original.opsets[ours[0].domain]) != (
-            now := span.converted.opsets[theirs[0].domain]
-        ):
-            lines.append(f"the opset is {now}, and was {was}")
+        elif same_op(ours[0], theirs[0]):
+            was, now = (side.opsets[ours[0].domain] for side in (span.original, span.converted))
+            lines += [f"the opset is {now}, and was {was}"] * (was != now)
     return lines
 
 
@@ -64,22 +65,56 @@ def settings_changed(walk: Walk, span: Span) -> Iterator[str]:
     coarseness = span.coarseness
     least = _QUANTIZED if coarseness.is_quantized else _UNITS * coarseness.unit
     for one, other in couples:
-        yield from attributes_changed(one, other, ignored=("to", "value") if coarseness else ())
-        for was, now in zip(one.inputs, other.inputs, strict=False) if alike else ():
-            if not (was and now and walk.original.is_fixed(was) and walk.converted.is_fixed(now)):
-                continue
-            if change := _constant_changed(walk.original[was], walk.converted[now], least):
-                named = f" {own_name(was)!r}" if np.size(walk.original[was]) > _MOST_ELEMENTS else ""
-                yield f"{one.op_type}'s {'weight' if named else 'constant'}{named} {change}"
+        yield from _attributes_changed(walk, one, other, ("to", "value") if coarseness else ())
+        yield from _constants_changed(walk, one, other, least) if alike else ()
 
 
-def attributes_changed(ours: ir.Node, theirs: ir.Node, ignored: tuple[str, ...] = ()) -> Iterator[str]:
-    names = ours.attributes.keys() | (theirs.attributes.keys() if ours.op_type == theirs.op_type else set())
+def draw_changed(walk: Walk, span: Span) -> list[str]:
+    """For a site whose last converted node is random, so that only its settings can be compared."""
+    ours, theirs = span.original.nodes[-1], span.converted.nodes[-1]
+    if not same_distribution(ours, theirs):
+        return [f"{ours.op_type} became {theirs.op_type}"]
+    if not draws(ours):
+        return [f"{ours.op_type} became random"]
+    return [
+        *_attributes_changed(walk, ours, theirs, ("seed", "dtype", "shape")),
+        *_constants_changed(walk, ours, theirs, 0),
+    ]
+
+
+def _attributes_changed(
+    walk: Walk, ours: ir.Node, theirs: ir.Node, ignored: tuple[str, ...]
+) -> Iterator[str]:
+    before, after = _with_defaults(walk.original, ours), _with_defaults(walk.converted, theirs)
+    # Another op has attributes of its own, and its defaults may be unknown.
+    names = (
+        before.keys() | after.keys()
+        if same_op(ours, theirs)
+        else {*ours.attributes, *before.keys() & after.keys()}
+    )
     for name in sorted(names - set(ignored)):
-        was, now = ours.attributes.get(name), theirs.attributes.get(name)
+        was, now = before.get(name), after.get(name)
         if was and now and (was.type == ir.AttributeType.GRAPH or same_attribute(was, now)):
             continue
-        yield f"{ours.op_type}'s {name} is {_attribute(now)}, and was {_attribute(was)}"
+        if (was and now) or name in ours.attributes or name in theirs.attributes:
+            yield f"{ours.op_type}'s {name} is {_attribute(now)}, and was {_attribute(was)}"
+
+
+def _with_defaults(trace: Trace, node: ir.Node) -> dict[str, ir.Attr]:
+    """Optimisers write defaults out, which changes nothing."""
+    key = node.op_type, trace.opsets[node.domain], node.domain
+    declared = onnx.defs.get_schema(*key).attributes if onnx.defs.has(*key) else {}
+    defaults = {name: x.default_value for name, x in declared.items() if x.default_value.type}
+    return {name: deserialize_attribute(x) for name, x in defaults.items()} | dict(node.attributes)
+
+
+def _constants_changed(walk: Walk, ours: ir.Node, theirs: ir.Node, least: float) -> Iterator[str]:
+    for was, now in zip(ours.inputs, theirs.inputs, strict=False):
+        if not (was and now and walk.original.is_fixed(was) and walk.converted.is_fixed(now)):
+            continue
+        if change := _constant_changed(walk.original[was], walk.converted[now], least):
+            named = f" {own_name(was)!r}" if np.size(walk.original[was]) > _MOST_ELEMENTS else ""
+            yield f"{ours.op_type}'s {'weight' if named else 'constant'}{named} {change}"
 
 
 def gain(right: Array, got: Array) -> float | None:

@@ -11,6 +11,7 @@ from onnxcheck.align.store import Store
 from onnxcheck.align.unfold import branch_taken, first_iterations, passing
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair, run_region
+from onnxcheck.backends.placement import fell_back
 from onnxcheck.backends.worker import Failure, Worker
 from onnxcheck.execute.once import run_once
 from onnxcheck.graph.plan import Step
@@ -56,6 +57,7 @@ class Trace:
         self.loops: dict[ir.Node, ir.Node] = {}  # for the nodes of a body, the outermost loop
         self.borrowed: dict[ir.Value, ir.Value] = {}
         self.breakdown: Breakdown | None = None
+        self.fallback: set[str] = set()  # the nodes whose latest run was not on the backend's own device
         self._lender, self._graph, self._weight = lender, model.graph.clone(), 0
 
         self.inputs = {name_of(value): value for value in self._graph.inputs if value.name in feeds}
@@ -116,7 +118,11 @@ class Trace:
                     return values
                 known.update(zip(part.outputs, map(_typed, part.outputs, values), strict=True))
             return [known[value] for value in region.outputs]
-        return outcome if isinstance(outcome, Failure) else outcome.values
+        if isinstance(outcome, Failure):
+            return outcome
+        self.fallback.difference_update(region.node_names)
+        self.fallback.update(fell_back(region, outcome))
+        return outcome.values
 
     def _grown(
         self, nodes: Iterable[ir.Node], outputs: Iterable[ir.Value], follows: Callable[[ir.Value], bool]
@@ -206,7 +212,7 @@ class Trace:
     def _borrow(self, node: ir.Node, lender: "Trace") -> None:
         """From the node with the same name, or else from the first of the same op that is still free."""
         taken = {value.producer() for value in self.borrowed.values()}
-        free = [other for other in lender.nodes if other.op_type == node.op_type and other not in taken]
+        free = [other for other in lender.nodes if same_distribution(other, node) and other not in taken]
         if not (free := list(filter(draws, free))):
             return
 
@@ -225,6 +231,11 @@ class Trace:
 def draws(node: ir.Node) -> bool:
     """Whether the node's results are random."""
     return is_random(node) or any(draws(inner) for graph in subgraphs(node) for inner in graph)
+
+
+def same_distribution(ours: ir.Node, theirs: ir.Node) -> bool:
+    """By op alone. Folding a shape turns RandomNormalLike into RandomNormal."""
+    return ours.op_type.removesuffix("Like") == theirs.op_type.removesuffix("Like")
 
 
 def _typed(value: ir.Value, data: Value) -> Value:

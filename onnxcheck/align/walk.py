@@ -237,7 +237,17 @@ class Walk:
         twin = Twin(*best[:2]) if best and least <= close else None
         if not twin and limit is None and (hint := self._hint(value, hinted, by_place, names)):
             twin = Twin(*(best if best and least < min(_RELATED, hint.gap / 4) else hint)[:2])
+        twin = twin and self._past_activation(twin)
         return twin if twin and self._may_pair(value, twin.original) else None
+
+    def _past_activation(self, twin: Twin) -> Twin:
+        """Quantisers leave a Relu or a Clip to the range of the codes, which then hold its result."""
+        readers, grid = self.original.readers.get(twin.original, []), twin.view.grid
+        if not grid or len(readers) != 1 or readers[0].op_type not in ("Relu", "Clip"):
+            return twin
+        before, after = self.original[twin.original], self.original[result := readers[0].outputs[0]]
+        absorbed = not np.array_equal(before, after) and np.array_equal(grid.codes(before), grid.codes(after))
+        return Twin(result, twin.view) if absorbed and result not in self._reserved else twin
 
     def _hint(
         self, value: ir.Value, hinted: list[Option], by_place: list[ir.Value], names: set[str]

@@ -30,6 +30,7 @@ class Loaded:
     original: Path | onnx.ModelProto | None = None  # the model as given, if a runtime can open it
     renamed: bool = False  # whether `model` has tensor names that `original` lacks
     calls: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # op type and inlined nodes
+    node_names: set[str] = field(default_factory=set)  # those that the user's main graph and its bodies have
 
 
 def load(source: ModelSource) -> Loaded:
@@ -68,7 +69,8 @@ def _prepare(loaded: Loaded) -> None:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     names = [node.name for node in model.graph.all_nodes() if node.name]
-    if len(set(names)) < len(names):  # ONNX Runtime refuses these
+    loaded.node_names = set(names)
+    if len(loaded.node_names) < len(names):  # ONNX Runtime refuses these
         loaded.original = None
     _name_uniquely(model.graph.all_nodes())
     if model.functions:

@@ -132,9 +132,8 @@ class _Oracle:
         for index, ((name, got), right) in enumerate(zip(tensors, rights, strict=True)):
             fault = self._value_fault(name, got, index, tier)
             if fault and (gain := self._wrong_factor(got, index, tier)):
-                fault = replace(
-                    fault, problem=f"{fault.problem}, as if a product were scaled by 1{gain:+.2g}"
-                )
+                factor = f"1{gain:+.2g}" if abs(gain) < 0.1 else f"{1 + gain:.2f}"
+                fault = replace(fault, problem=f"{fault.problem}, as if a product were scaled by {factor}")
             elif fault and self._within_published_limits(got, index, tier):
                 fault, standing.inaccurate = None, True
             elif fault:

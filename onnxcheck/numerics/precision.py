@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 # What a backend declares that it computes float32 tensors in. TF32 applies only to the operands of products.
-Precision = Literal["f32", "tf32", "bf16", "f16"]
+# A conversion, unlike a backend, narrows float64 tensors too, which "all-" stands for.
+Precision = Literal["f32", "tf32", "bf16", "f16", "all-f32", "all-bf16", "all-f16"]
 
 
 class Format(NamedTuple):
@@ -20,6 +21,7 @@ class Format(NamedTuple):
 
 
 _DECLARED = {
+    "f32": Format(2.0**-24, 2.0**-126, 2.0**128 - 2.0**104),
     "tf32": Format(2.0**-11, 2.0**-126, 2.0**128 - 2.0**117),
     "bf16": Format(2.0**-8, 2.0**-126, 2.0**128 - 2.0**120),
     "f16": Format(2.0**-11, 2.0**-14, 65504.0),
@@ -31,9 +33,9 @@ def format_of(dtype: np.dtype[Any], precision: Precision = "f32") -> Format:
     """The coarsest of a float type and the format that the backend may hold it in."""
     info: Any = np.finfo(dtype) if dtype.isbuiltin != 2 else import_module("ml_dtypes").finfo(dtype)
     own = Format(float(info.eps) / 2, float(info.smallest_normal), float(info.max))
-    if precision == "f32" or dtype == np.float64:
+    if precision == "f32" or (dtype == np.float64 and precision in _DECLARED):
         return own
-    held = _DECLARED[precision]
+    held = _DECLARED[precision.removeprefix("all-")]
     return Format(
         max(own.unit, held.unit),
         max(own.smallest_normal, held.smallest_normal),

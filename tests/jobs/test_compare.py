@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from converters import with_weight
-from helpers import ROOT, cli, model, real_model, run_plain, statuses
+from helpers import ROOT, cli, model, need_backend, real_model, run_plain, statuses
 from onnx import numpy_helper
 
 import onnxcheck
@@ -146,7 +146,7 @@ def test_a_wrong_quantisation_parameter_is_found_at_its_node(original, name, cha
     assert report.sites[0].clipped > 0.2
 
 
-@pytest.mark.parametrize("name", ["dynamic", "qdq", "four_bit"])
+@pytest.mark.parametrize("name", ["dynamic", "qdq", "four_bit", "float16"])
 def test_the_remedy_meets_the_budget_in_the_real_quantiser(original, name):
     converter = getattr(converters, name)
     budget = 0.7 * true_error(original, converted := convert(converter, original), SAMPLES[0])
@@ -156,6 +156,102 @@ def test_the_remedy_meets_the_budget_in_the_real_quantiser(original, name):
     assert json.dumps(report.remedy.nodes).replace('"', "&#34;") in html.render(report).decode()
     cured = convert(converter, original, keep=report.remedy.nodes)
     assert true_error(original, cured, SAMPLES[0]) <= budget
+
+
+def test_no_remedy_lists_names_that_the_model_lacks(tmp_path):
+    unnamed = network()
+    for node in unnamed.graph.node:
+        node.name = ""
+    onnx.save(unnamed, original := tmp_path / "original.onnx")
+    report = onnxcheck.compare(original, convert(converters.dynamic, original), SAMPLES[0], max_error=0.005)
+    assert report.remedy is None
+    assert any("name the original's nodes" in note.message for note in report.notes)
+
+
+@pytest.mark.parametrize("factor", [2, 10])
+@pytest.mark.parametrize("name", ["qdq", "qoperator"])
+def test_a_wrong_weight_before_a_folded_relu_is_one_finding(tmp_path, name, factor):
+    body = "first = MatMul (x, w1) active = Relu (first) y = MatMul (active, w2)"
+    onnx.save(network(body), original := tmp_path / "original.onnx")
+    assert_same_model(original, converted := convert(getattr(converters, name), original), SAMPLES[0])
+    damaged = with_weight(converted, "w1_scale", lambda x: x * factor)
+    [finding] = onnxcheck.compare(original, damaged, SAMPLES[0]).findings
+    assert finding.nodes[0] == "first"
+    assert "clipped" not in finding.message
+
+
+def test_a_large_mask_excuses_no_error_of_a_softmax_that_reads_it_in_float(tmp_path):
+    def attention(axis):
+        body = f"masked = Add (x, mask) share = Softmax <axis = {axis}> (masked) y = MatMul (share, w1)"
+        path = tmp_path / f"{axis}.onnx"
+        onnx.save(network(body, mask=np.float32([0] * 24 + [-1e4] * 8)), path)
+        return path
+
+    only = {"op_types_to_quantize": ["MatMul"]}
+    assert_same_model(attention(2), convert(converters.qdq, attention(2), **only), SAMPLES[0])
+    [finding] = onnxcheck.compare(
+        attention(2), convert(converters.qdq, attention(1), **only), SAMPLES[0]
+    ).findings
+    assert finding.cause == "Softmax's axis is 1, and was 2"
+
+
+def test_a_scale_is_too_large_only_if_no_sample_uses_its_codes(original):
+    converted, faint = convert(converters.qdq, original), {"x": SAMPLES[0]["x"] / 50}
+    assert_same_model(original, converted, [faint, SAMPLES[0]])
+    damaged = with_weight(converted, "second_scale", lambda x: x * 50)
+    [finding] = onnxcheck.compare(original, damaged, [faint, SAMPLES[0]]).findings
+    assert finding.nodes == ["second"]
+
+
+def test_a_changed_epsilon_is_found_under_float16(tmp_path):
+    onnx.save(network(BODY.replace("1e-5", "2e-2")), damaged := tmp_path / "damaged.onnx")
+    [finding] = onnxcheck.compare(network(), convert(converters.float16, damaged), SAMPLES[0]).findings
+    assert finding.cause == "LayerNormalization's epsilon is 0.02, and was 1e-05"
+
+
+@pytest.mark.parametrize(("narrow", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_a_narrowed_float64_model_is_held_to_the_bounds_of_its_new_type(narrow, dtype):
+    weight = np.random.default_rng(0).normal(size=(8, 8))
+
+    def layer(name, op, w):
+        proto = model(f"({name}[4, 8] x) => ({name}[4, 8] y)", f"m = MatMul (x, w) y = {op} (m)")
+        proto.graph.initializer.append(numpy_helper.from_array(w, "w"))
+        return proto
+
+    original = layer("double", "Sigmoid", weight)
+    assert_same_model(original, layer(narrow, "Sigmoid", weight.astype(dtype)))
+    report = onnxcheck.compare(original, layer(narrow, "Tanh", (weight * 1.05).astype(dtype)))
+    assert [finding.nodes for finding in report.findings] == [["m"], ["y"]]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        ("RandomNormalLike (x)", "RandomNormalLike <scale = 1.0, seed = 3.0> (x)", None),
+        ("RandomNormalLike (x)", "RandomNormal <shape = [4]> ()", None),
+        (
+            "RandomNormalLike (x)",
+            "RandomNormalLike <scale = 5.0> (x)",
+            "RandomNormalLike's scale is 5, and was 1",
+        ),
+        ("RandomNormalLike (x)", "RandomUniformLike (x)", "RandomNormalLike became RandomUniformLike"),
+        ("Dropout (x, p)", "Dropout (x, p, on)", "Dropout became random"),
+        ("Dropout (x, p, on)", "Dropout (x, q, on)", "Dropout's constant is 0.9, and was 0.5"),
+    ],
+)
+def test_a_random_op_must_keep_its_distribution(before, after, cause):
+    constants = "float p = {0.5}, float q = {0.9}, bool on = {1}"
+    models = (
+        model("(float[4] x) => (float[4] y)", f"r = {op} y = Add (x, r)", constants=constants)
+        for op in (before, after)
+    )
+    assert [finding.cause for finding in onnxcheck.compare(*models).findings] == [cause] * bool(cause)
+
+
+def test_a_site_that_fell_back_is_no_pass():
+    both = model("(float[2, 3, 3] x) => (float[2] y)", "a = Abs (x) y = Det (a)")
+    report = onnxcheck.compare(both, both, candidate=need_backend("webgpu"))
+    assert statuses(report) == {"a": "pass", "y": "fallback"}
 
 
 def test_the_mask_leaves_padding_out_of_the_error():

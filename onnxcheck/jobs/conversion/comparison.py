@@ -21,7 +21,7 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.conversion.goal import Goal
 from onnxcheck.jobs.conversion.impact import Impacts
-from onnxcheck.jobs.conversion.remedy import Hybrid, Names, find_remedy, names_to_keep
+from onnxcheck.jobs.conversion.remedy import Hybrid, Names, find_remedy, names_to_keep, vetted
 from onnxcheck.jobs.conversion.rulings import Ruling, is_reduced, rule, rule_reduced
 from onnxcheck.jobs.conversion.sample import Aligned, align_sample
 from onnxcheck.jobs.conversion.tally import Tally, node_names
@@ -233,11 +233,10 @@ class Comparison:
         self.tally.blame_output(name, symptom, "this site has the largest impact" if worst else "", worst)
         if self._impacts and not self.settings.fail_fast:
             hybrids = [hybrid for _, hybrid in sorted(self._hybrids, key=lambda item: -item[0])]
-            self._remedy = find_remedy(hybrids, self._impacts, budget, lambda: self.settings.tell("remedy"))
-            if self._remedy is None:
-                self.tally.ledger.note(
-                    Note(kind="remedy", message="keeping nodes in float does not meet --max-error")
-                )
+            found = find_remedy(hybrids, self._impacts, budget, lambda: self.settings.tell("remedy"))
+            self._remedy, caveat = vetted(found, hybrids[0], self.original.node_names)
+            if caveat:
+                self.tally.ledger.note(Note(kind="remedy", message=caveat))
 
     def _report(self, samples: Sequence[Sample], started: float) -> Report:
         findings, ledger = self.tally.findings(), self.tally.ledger

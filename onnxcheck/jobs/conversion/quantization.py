@@ -30,17 +30,17 @@ class Fit:
     clipped: float  # the share of the values
     clipping_error: float  # relative L2
     used: float  # the share of the codes from the lowest value to the highest
+    of_result: bool  # or of an input
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, grid: Grid, data: Array) -> "Fit":
+    def of(cls, grid: Grid, data: Array, of_result: bool) -> "Fit":
         (bottom, top), step = grid.range, abs(grid.scale)
         low, high = float(data.min()), float(data.max())
         beyond = data[(data < bottom - step) | (data > top + step)].astype(np.float64)
         error = l2(beyond - beyond.clip(bottom, top)) / l2(data.astype(np.float64)) if beyond.size else 0.0
-        return cls(
-            grid, low, high, beyond.size / data.size, error, (max(high, 0) - min(low, 0)) / (top - bottom)
-        )
+        used = (max(high, 0) - min(low, 0)) / (top - bottom)
+        return cls(grid, low, high, beyond.size / data.size, error, used, of_result)
 
     def __str__(self) -> str:
         bottom, top = self.grid.range
@@ -52,21 +52,29 @@ class Fit:
 
 def fits(walk: Walk, span: Span) -> Iterator[Fit]:
     """For the site's result, and for the inputs that it quantises itself."""
-    tensors = [(span.view.grid, walk.results(span)[0])] if span.view.grid else []
+    tensors = [(span.view.grid, walk.results(span)[0], True)] if span.view.grid else []
     for node in span.converted.nodes:
-        if node.op_type == "QuantizeLinear" and (value := node.inputs[0]) in span.converted.inputs and value:
-            tensors += [(grid, walk.given(value))] if (grid := grid_after(node, 0)) else []
-    return (Fit.of(grid, data) for grid, data in tensors if _is_float_tensor(data))
+        grid = grid_after(node, 0) if node.op_type == "QuantizeLinear" else None
+        # On the result's own grid, what is clipped here may be what the original's Relu removes.
+        if grid and grid != span.view.grid and (value := node.inputs[0]) and value in span.converted.inputs:
+            tensors.append((grid, walk.given(value), False))
+    return (Fit.of(grid, data, own) for grid, data, own in tensors if _is_float_tensor(data))
 
 
-def explained_error(walk: Walk, span: Span, *, amplified: bool) -> float:
-    """The relative error that the site's steps lead one to expect.
-
-    With `amplified`, which takes a run, that includes what the original's nodes make of noise of this size.
+def explained_errors(walk: Walk, span: Span) -> Iterator[float]:
+    """The relative error that the site's steps lead one to expect: first as they are, then, at the cost of a
+    run, with what the nodes make of them. The result's own steps come after every node, and do not grow.
     """
-    noise = math.hypot(*_noises(walk, span))
-    if not amplified:
-        return noise
+    noises, last = dict(_noises(walk, span)), span.converted.nodes[-1]
+    yield math.hypot(*noises.values())
+    codes = last.inputs[0] if last.op_type == "DequantizeLinear" else span.converted.outputs[0]
+    final = noises.pop(codes, 0.0)
+    if inner := math.hypot(*noises.values()):
+        yield math.hypot(final, amplified(walk, span, inner))
+
+
+def amplified(walk: Walk, span: Span, noise: float) -> float:
+    """The relative error of the original's nodes when their inputs have this much noise, and no less."""
     rng, inputs = np.random.default_rng(0), walk.inputs(span)
     for value, data in inputs.items():
         if _is_float_tensor(data):
@@ -87,14 +95,14 @@ def diagnosis(expected: Value, actual: Value) -> str:
     errors = actual.astype(np.float64) - expected
     if abs(errors.mean()) > errors.std():
         return f"the result is off by {errors.mean():+.3g} throughout, as from a wrong zero point"
-    return ""
+    return "no one factor or offset explains it, so look at the quantised weights and their zero points"
 
 
-def _noises(walk: Walk, span: Span) -> Iterator[float]:
+def _noises(walk: Walk, span: Span) -> Iterator[tuple[ir.Value | None, float]]:
     """The relative rounding noise of each quantised tensor: a step against the spread of its codes."""
     trace, shown = walk.converted, False
     if span.coarseness.unit > 2.0**-8:  # too few bits for this estimate, or packed
-        yield _PACKED_NOISE * span.coarseness.unit
+        yield None, _PACKED_NOISE * span.coarseness.unit
     tensors: dict[ir.Value, None] = {}
     for node in span.converted.nodes:
         codes = [x for x in (*node.inputs, *node.outputs) if x and x.dtype and _holds_codes(x.dtype.numpy())]
@@ -104,10 +112,10 @@ def _noises(walk: Walk, span: Span) -> Iterator[float]:
     for value in tensors:
         if (data := trace[value]).size > 1:
             shown |= value in trace
-            yield _STEP_NOISE / max(float(_thinned(data).std()), _STEP_NOISE)
-    for data in () if shown else walk.inputs(span).values():  # a fused op may quantise its input inside
+            yield value, _STEP_NOISE / max(float(_thinned(data).std()), _STEP_NOISE)
+    for value, data in () if shown else walk.inputs(span).items():  # a fused op may quantise its input inside
         if _is_float_tensor(data) and (rms := _rms(data)):
-            yield _STEP_NOISE * float(np.ptp(data)) / 255 / rms
+            yield value, _STEP_NOISE * float(np.ptp(data)) / 255 / rms
 
 
 def _holds_codes(dtype: np.dtype[np.generic]) -> bool:

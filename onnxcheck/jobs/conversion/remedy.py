@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from functools import cache
 
 import onnx_ir as ir
@@ -108,6 +108,23 @@ def find_remedy(
         nodes = list(dict.fromkeys(name for site in kept for name in site))
         return Remedy(nodes=nodes, relative_error=error(kept, limit))
     return None
+
+
+def vetted(remedy: Remedy | None, hybrid: Hybrid, known: Set[str]) -> tuple[Remedy | None, str]:
+    """The remedy, if a converter can follow it, and what the user must know. `known` are the nodes' own names."""
+    if remedy is None:
+        return None, "keeping nodes in float does not meet --max-error"
+    if any(known.isdisjoint((name, name.removesuffix("_MatMul"))) for name in remedy.nodes):
+        return None, (
+            "keeping nodes in float would meet --max-error, but a converter finds nodes by name, and these "
+            "have none: name the original's nodes, inline its functions, and convert it again"
+        )
+    if any(span.coarseness and not span.coarseness.is_quantized for span in hybrid.spans.values()):
+        return remedy, (
+            "the remedy holds only if no Cast is left between kept nodes. ONNX Runtime's "
+            "OnnxModel.convert_float_to_float16 removes those; its plain function of that name does not"
+        )
+    return remedy, ""
 
 
 def _ranked(hybrids: Sequence[Hybrid], impacts: Mapping[Names, float]) -> tuple[Names, ...]:

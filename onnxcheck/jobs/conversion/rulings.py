@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from msgspec import structs
 
-from onnxcheck.align.changes import attributes_changed, changes, settings_changed
+from onnxcheck.align.changes import changes, draw_changed, settings_changed
 from onnxcheck.align.trace import draws
 from onnxcheck.align.walk import Span, Walk
 from onnxcheck.backends.base import Value
@@ -25,7 +25,7 @@ from onnxcheck.rewriter.kinds import kernel_of
 
 _LARGEST = 96  # nodes: a site beyond this was not aligned, and bounds that long would prove nothing
 _GROSS, _GROSS_REDUCED = 1e-2, 0.5  # relative errors at which such a site is wrong all the same
-_PRECISIONS: dict[str, Precision] = {"float16": "f16", "bfloat16": "bf16"}
+_PRECISIONS: dict[str, Precision] = {"float32": "all-f32", "float16": "all-f16", "bfloat16": "all-bf16"}
 _ROUNDINGS = 4  # units of a narrow float that need no closer look
 
 # docs/compare.md states these too.
@@ -43,6 +43,8 @@ class Ruling:
     reason: str = ""
     notes: list[Note] = field(default_factory=list)
     clipped: float | None = None
+    few_codes: bool = False  # the symptom is that these inputs leave most codes unused
+    uses_codes: bool = False  # and these do not
 
 
 def is_reduced(span: Span, policy: Policy) -> bool:
@@ -54,7 +56,7 @@ def rule(walk: Walk, span: Span, policy: Policy) -> Ruling:
     """At equal precision, or by fixed tolerances."""
     node = span.converted.nodes[-1]
     if draws(node):
-        return _rule_random(span)
+        return _rule_random(walk, span)
     if failure := span.failure:
         if failure.kind == "unsupported":
             return Ruling("unsupported", reason=failure.message)
@@ -83,25 +85,36 @@ def rule_reduced(walk: Walk, span: Span, policy: Policy, impact: float) -> Rulin
     elif span.coarseness.is_quantized:
         ruling = _rule_quantized(walk, span, fits, impact)
     elif span.error > _ROUNDINGS * span.coarseness.unit and (held := _PRECISIONS.get(span.coarseness.name)):
-        ruling = _held_to_bounds(walk, span, replace(policy, candidate=held))
-        ruling.notes.clear()
+        ruling = _rule_narrow(walk, span, replace(policy, candidate=held))
     else:
         ruling = Ruling()
     if ruling.symptom and impact <= min(span.coarseness.unit, 2.0**-8):
         told = f"{ruling.cause or ruling.symptom.message}, but that does not reach the outputs"
         ruling = Ruling(notes=[_note("harmless", told)])
-    return replace(ruling, clipped=max((fit.clipped for fit in fits), default=None))
+    return replace(
+        ruling,
+        clipped=max((fit.clipped for fit in fits), default=None),
+        uses_codes=all(fit.used >= _FEW_CODES for fit in fits),
+    )
 
 
-def _rule_random(span: Span) -> Ruling:
-    ours, theirs = span.original.nodes[-1], span.converted.nodes[-1]
-    changed = list(attributes_changed(ours, theirs, ignored=("seed", "dtype")))
-    if changed := [line for line in changed if "not set" not in line]:  # optimisers write defaults out
-        message = "it draws from another distribution"
-        return Ruling(
-            "fail", Symptom(kind="value", wrong_side="candidate", message=message), "; ".join(changed)
-        )
-    return Ruling("random")
+def _rule_random(walk: Walk, span: Span) -> Ruling:
+    if not (changed := draw_changed(walk, span)):
+        return Ruling("random")
+    symptom = Symptom(kind="value", wrong_side="candidate", message="it draws from another distribution")
+    return Ruling("fail", symptom, "; ".join(changed))
+
+
+def _rule_narrow(walk: Walk, span: Span, policy: Policy) -> Ruling:
+    """The bounds of a narrow float allow for sums in that type, so a setting that changed is held to less."""
+    ruling = replace(_held_to_bounds(walk, span, policy), notes=[])
+    if not ruling.symptom and any(settings_changed(walk, span)):
+        explained = quantization.amplified(walk, span, _ROUNDINGS * span.coarseness.unit)
+        if span.error > explained:
+            return _failed(
+                walk, span, _off_by(span, f"where {span.coarseness.name} explains {explained:.2g}")
+            )
+    return ruling
 
 
 def _held_to_bounds(walk: Walk, span: Span, policy: Policy) -> Ruling:
@@ -140,6 +153,9 @@ def _rule_special(walk: Walk, span: Span, expected: Value, actual: Value) -> Rul
         if right is None or got is None or right.shape != got.shape:
             message = f"the shape is {outline(actual)}, and should be {outline(expected)}"
             return _failed(walk, span, Symptom(kind="shape", wrong_side="candidate", message=message))
+        if right.dtype != got.dtype:
+            message = f"the type is {got.dtype}, and should be {right.dtype}"
+            return _failed(walk, span, Symptom(kind="dtype", wrong_side="candidate", message=message))
         if is_float(right.dtype) and (wrong := np.isfinite(right) != np.isfinite(got)).any():
             message = f"{wrong.sum():,} of {wrong.size:,} elements are finite on one side only"
             symptom = Symptom(kind="special", wrong_side="candidate", message=message)
@@ -159,11 +175,13 @@ def _rule_quantized(walk: Walk, span: Span, fits: list[quantization.Fit], impact
         if fit.clipping_error > max(_CALIBRATED, span.error / 2):
             return Ruling("fail", _off_by(span, f"with {fit.clipped:.1%} of the values clipped"), str(fit))
         if 0 < fit.used < _FEW_CODES and impact > _FEW_CODES_IMPACT and span.error > _CALIBRATED:
-            return Ruling("fail", _off_by(span, f"with {fit.used:.1%} of the codes in use"), str(fit))
-    clipping = math.hypot(*(fit.clipping_error for fit in fits))
-    for amplified in (False, True):
-        explained = math.hypot(clipping, quantization.explained_error(walk, span, amplified=amplified))
-        if span.error <= _MARGIN * explained:
+            symptom = _off_by(span, f"with {fit.used:.1%} of the codes in use")
+            return Ruling("fail", symptom, str(fit), few_codes=True)
+    # What clipping does to the result is known. What it does through an input is only estimated.
+    known = sum(fit.clipping_error for fit in fits if fit.of_result)
+    clipping = min(_CALIBRATED, math.hypot(*(fit.clipping_error for fit in fits if not fit.of_result)))
+    for steps in quantization.explained_errors(walk, span):
+        if span.error <= known + _MARGIN * (explained := math.hypot(clipping, steps)):
             return Ruling()
     ruling = _failed(walk, span, _off_by(span, f"where the quantisation steps explain {explained:.2g}"))
     return replace(ruling, cause=ruling.cause or quantization.diagnosis(*walk.results(span)))

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from msgspec.structs import asdict, replace
 
+from onnxcheck.align.coarseness import types_in
 from onnxcheck.align.unfold import own_name
 from onnxcheck.align.walk import Span, Walk
 from onnxcheck.findings import Finding, NodeResult, Site, Symptom, Verdict
@@ -24,6 +25,9 @@ class Tally:
         self._outputs = {name_of(value): value for value in original.model.graph.outputs}
         self._findings: dict[Hashable, Finding] = {}
         self._sites: dict[tuple[str, ...], tuple[Site, float, float]] = {}  # with its error and impact
+        # One faint sample leaves most codes unused, so that is a finding only if no other sample uses them.
+        self._few_codes: dict[tuple[str, ...], Finding] = {}
+        self._using_codes: set[tuple[str, ...]] = set()
         self._complete = True
 
     def leave_out(self, what: str) -> None:
@@ -39,8 +43,18 @@ class Tally:
         names = node_names(span)
         for note in ruling.notes:
             self.ledger.note(replace(note, nodes=names))
-        if ruling.symptom:
-            self._add_finding(walk, span, ruling, impact)
+        if ruling.uses_codes:
+            self._using_codes.add(tuple(names))
+        if ruling.symptom and ruling.few_codes:
+            self.ledger.prove(names)
+            self._few_codes.setdefault(tuple(names), self._site_finding(walk, span, ruling, impact))
+        elif ruling.symptom:
+            self.ledger.mark(names, "fail")
+            if not any(names in finding.places for finding in self._findings.values()):
+                finding = self._site_finding(walk, span, ruling, impact)
+                self._merge((finding.kind, *finding.op_types, finding.cause or tuple(names)), finding)
+        elif ruling.status == "pass" and _fell_back(walk, span):
+            self.ledger.mark(names, "fallback")
         elif ruling.status == "pass":
             self.ledger.prove(names)
         else:
@@ -76,7 +90,8 @@ class Tally:
         self._merge(symptom.message, self._finding(symptom, names, cause))
 
     def findings(self) -> list[Finding]:
-        return list(self._findings.values())
+        settled = self._using_codes.union(tuple(x) for each in self._findings.values() for x in each.places)
+        return [*self._findings.values(), *(x for site, x in self._few_codes.items() if site not in settled)]
 
     def sites(self) -> list[Site]:
         return [site for site, *_ in sorted(self._sites.values(), key=lambda x: (-x[2], -x[1]))]
@@ -87,12 +102,9 @@ class Tally:
         enough = statuses.count("pass") >= _LEAST_COMPARED * (statuses.count("pass") + doubtful)
         return self.ledger.verdict(self.findings(), finished=self._complete and enough)
 
-    def _add_finding(self, walk: Walk, span: Span, ruling: Ruling, impact: float | None) -> None:
+    def _site_finding(self, walk: Walk, span: Span, ruling: Ruling, impact: float | None) -> Finding:
         assert ruling.symptom
         names = node_names(span)
-        self.ledger.mark(names, "fail")
-        if any(names in finding.places for finding in self._findings.values()):
-            return
         inputs = {name_of(value): data for value, data in walk.inputs(span).items()}
         theirs = list(dict.fromkeys(filter(None, map(own_name, span.converted.nodes))))
         remarks = [f"in the converted model: {', '.join(theirs[:4])}{', ...' if theirs[4:] else ''}"] * (
@@ -103,14 +115,15 @@ class Tally:
                 f"by {impact:.2g} (relative L2)" if math.isfinite(impact) else "in shape, NaN or infinity"
             )
             remarks.append(f"alone, this site changes the outputs {effect}")
-        finding = replace(
+        if not span.coarseness and any(each.is_quantized for each in types_in(span.original.nodes)):
+            remarks.append("the original is quantised here too, so it is held to equal precision")
+        return replace(
             self._finding(ruling.symptom, names, ruling.cause),
             output=own_name(span.original.outputs[0]),
             subgraph=subgraph(span.original, inputs),
             error_map=None if span.failure else error_map(*walk.results(span)),
             remarks=remarks,
         )
-        self._merge((finding.kind, *finding.op_types, finding.cause or tuple(names)), finding)
 
     def _finding(self, symptom: Symptom, names: list[str], cause: str) -> Finding:
         finding = Finding(**asdict(symptom), nodes=names, places=[names], sample=self.sample)
@@ -129,6 +142,13 @@ class Tally:
 
 def node_names(span: Span) -> list[str]:
     return list(dict.fromkeys(filter(None, map(own_name, span.original.nodes))))
+
+
+def _fell_back(walk: Walk, span: Span) -> bool:
+    trace = walk.converted
+    return any(
+        x.name in trace.fallback for x in span.converted.nodes if own_name(x) and x not in trace.folded
+    )
 
 
 def _finite(number: float) -> float | None:
