@@ -115,6 +115,7 @@ class OpaqueBackend(Backend):
         victims = [
             (graph, node) for graph in graphs_in(model.graph) for node in graph.node if self.hits(graph, node)
         ]
+        victims = [] if "threads" in self.options else victims
         self.loads += bool(victims)
         if self.loads % int(self.options.get("every", 1)) > 1:  # a flaky fault
             victims = []
@@ -130,6 +131,14 @@ class OpaqueBackend(Backend):
                 self.damage(model, graph, node)
         inner = self.inner.load(model.SerializeToString())
         return FaultySession(inner, self.fault if victims else None, self.options.get("marker"))
+
+    def load_whole(self, program):
+        """With `threads=1` the fault is only here, where a real backend would use all its threads."""
+        spared = self.options.pop("threads", None)
+        try:
+            return self.load(program)
+        finally:
+            self.options.update({"threads": spared} if spared else {})
 
     def hits(self, graph, node):
         named = node.name in self.options.get("node", "").split("+") and node.name

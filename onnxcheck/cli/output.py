@@ -1,5 +1,6 @@
 """What a command prints and writes once its job is done."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from onnxcheck.cli import INTERRUPTED
 from onnxcheck.cli.progress import showing_progress
-from onnxcheck.errors import Interrupted
+from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.files import claiming, staged
 
 if TYPE_CHECKING:
@@ -47,4 +48,8 @@ def show(text: Any) -> None:
     from rich.console import Console
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    Console(soft_wrap=True, highlight=False).print(text)
+    try:
+        Console(soft_wrap=True, highlight=False).print(text)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's exit fails to flush it
+        raise InputError(f"cannot write to the standard output: {error.strerror}") from error

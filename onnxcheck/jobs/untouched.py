@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,15 +20,17 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.regions import RegionPass, Trace
 from onnxcheck.jobs.replay import Change, replay
 from onnxcheck.judge.assess import assess
-from onnxcheck.judge.screen import distance, is_exact, rounds
+from onnxcheck.judge.screen import distance, identical, is_exact, rounds
 from onnxcheck.judge.spread import RUNS, Divergence, Noise, divergences
 from onnxcheck.localize.incident import Incident
 from onnxcheck.localize.trial import BOUNDED_NODES
 from onnxcheck.numerics.precision import unit_roundoff
+from onnxcheck.rewriter.divide import undivided
 
 _CHAOTIC = 0.3  # an output that may differ by this much has proved little
 # Faults that were found may act differently in the whole model. As noise of this amplitude, twice as much.
 _KNOWN_FAULTS = 5
+_ALIKE = 10  # two effects of the number of threads that are within this factor
 
 
 @dataclass
@@ -70,7 +72,7 @@ class UntouchedRun:
                 if isinstance(outcome, Failure):
                     self._failed(outcome, job, number)
                     break
-                self._compare(outcome, feeds, trace, number)
+                self._compare(outcome, job, feeds, trace, number)
                 if self.incidents:
                     break
         self._pair.candidate.release()
@@ -130,13 +132,19 @@ class UntouchedRun:
         symptom = Symptom(kind=failure.kind, wrong_side="candidate", message=message)
         self._blame(symptom, job.feeds, sample, threshold=math.inf)
 
-    def _compare(self, outcome: Outputs, feeds: Mapping[str, Value], trace: Trace, sample: int) -> None:
+    def _compare(
+        self, outcome: Outputs, job: Job, feeds: Mapping[str, Value], trace: Trace, sample: int
+    ) -> None:
         names = [name_of(value) for value in self.loaded.model.graph.outputs]
         for name, right, got in zip(names, trace.outputs, outcome.values, strict=True):
             self.errors[name] = max(self.errors.get(name, 0), distance(right, got))
             if is_exact(right):
                 self._exact.add(name)
         apart = self._beyond_the_regions(outcome, feeds, trace, sample)
+        if not _explained(apart) and (alone := _on_one_thread(self._pair.candidate, job, outcome)):
+            before, apart = apart, self._beyond_the_regions(alone, feeds, trace, sample)
+            if _explained(apart):
+                self._blame_threads(names[[each.explained for each in before].index(False)], job, sample)
         for name, each in zip(names, apart, strict=True):
             if not each.explained:
                 self._diverged(name, each, outcome, {**feeds, **self._recorded(trace)}, trace, sample)
@@ -147,6 +155,19 @@ class UntouchedRun:
                 )
                 self._ledger.note(Note(kind="sensitive", message=message))
         self.fallback = (self.fallback or set()) | self._placement(outcome)
+
+    def _blame_threads(self, name: str, job: Job, sample: int) -> None:
+        """An op that quantises each thread's share of a batch on its own does this on the reference too."""
+        reference, message = self._pair.reference, f"{name!r} depends on the number of threads"
+        expected = reference.run(replace(job, key=None))
+        if isinstance(expected, Outputs) and (alone := _on_one_thread(reference, job, expected)):
+            moved = max(map(distance, alone.values, expected.values))
+            if moved > max(self.errors.values()) / _ALIKE:
+                self._ledger.note(Note(kind="sensitive", message=f"{message}, on the reference too"))
+                return
+        message = f"only the untouched model shows it: {message}, and is right with one"
+        symptom = Symptom(kind="value", wrong_side="candidate", message=message, output=name)
+        self.incidents.append(Incident(Region.whole(self.loaded.model), None, symptom, sample))
 
     def _beyond_the_regions(
         self, outcome: Outputs, feeds: Mapping[str, Value], trace: Trace, sample: int
@@ -267,8 +288,11 @@ class UntouchedRun:
             for node in step.region.nodes
             if ledger.has_run(name_of(node))
         }
+        opaque = undivided(self.loaded.model)
         for node in self.engine.plan.hosted():
             inner = [x for graph in subgraphs(node) for x in (graph, *graph.subgraphs())]
+            if node.graph in opaque:
+                ledger.mark([name_of(node)], "skipped", "it is checked only through its SequenceMap's result")
             reached = node.graph is main or node.graph in ran or not ran.isdisjoint(inner)
             if any(map(is_constant, node.outputs)) or not reached:
                 continue
@@ -278,6 +302,15 @@ class UntouchedRun:
                 ledger.mark([name_of(node)], "fallback")
             else:
                 ledger.prove([name_of(node)])
+
+
+def _on_one_thread(worker: Worker, job: Job, outcome: Outputs) -> Outputs | None:
+    """The whole model's results when it is loaded as regions are, if that alone changes them."""
+    alone = worker.run(replace(job, key=None, whole=False))
+    if isinstance(alone, Failure) or identical(alone.values, outcome.values):
+        return None
+    again = worker.run(replace(job, key=None))
+    return alone if isinstance(again, Outputs) and identical(again.values, outcome.values) else None
 
 
 def _explained(apart: Sequence[Divergence]) -> bool:

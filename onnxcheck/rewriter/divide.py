@@ -39,12 +39,21 @@ class Selection:
 
 def divide(model: ir.Model, surviving: Set[str] | None, selection: Selection) -> Plan:
     """`surviving` is as for `choose_cuts`."""
-    steps = [step for graph in model.graphs() for step in _steps(graph, model, surviving)]
+    whole = undivided(model)
+    steps = [
+        step for graph in model.graphs() if graph not in whole for step in _steps(graph, model, surviving)
+    ]
     if (chosen := selection.resolve(model)) is not None:
         for index, step in enumerate(steps):
             if step.role == "checked" and chosen.isdisjoint(step.region.nodes):
                 steps[index] = replace(step, role="skipped")
     return Plan(model, steps)
+
+
+def undivided(model: ir.Model) -> set[ir.Graph]:
+    """ONNX Runtime rebuilds a SequenceMap's body without the declared types, which a RunOn needs."""
+    maps = (node for node in model.graph.all_nodes() if node.op_identifier() == ("", "SequenceMap", ""))
+    return {x for node in maps for body in subgraphs(node) for x in (body, *body.subgraphs())}
 
 
 def _steps(graph: ir.Graph, model: ir.Model, surviving: Set[str] | None) -> list[Step]:

@@ -93,6 +93,17 @@ def test_a_full_disk_leaves_no_half_written_file(tmp_path):
     assert {path.name: path.stat().st_size for path in tmp_path.glob("*[!x]")} == {"r.json": len("earlier")}
 
 
+def test_a_full_disk_behind_the_standard_output_is_no_bug(tmp_path):
+    onnx.save(CHAIN, tmp_path / "m.onnx")
+    done = cli(
+        "check", "m.onnx", cwd=tmp_path, preexec_fn=lambda: os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
+    )
+    assert (done.returncode, done.stderr) == (
+        2,
+        "error: cannot write to the standard output: No space left on device\n",
+    )
+
+
 def test_two_runs_at_once_share_their_outputs_whole(tmp_path):
     onnx.save(CHAIN, tmp_path / "m.onnx")
     options = ["--candidate", "faulty:node=b", "--json", "r.json", "--reproducers", "repro"]

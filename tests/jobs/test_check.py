@@ -1,4 +1,6 @@
+import converters
 import numpy as np
+import onnx
 import pytest
 from helpers import DATA, ROOT, live_case, model, need_backend, real_model, statuses
 
@@ -27,6 +29,22 @@ def test_exactly_the_damaged_node_is_named_and_the_run_goes_on(backend, fault, k
     report = onnxcheck.check(CHAIN, candidate=f"{backend}:node=b,fault={fault}")
     assert [(x.kind, x.nodes, x.wrong_side) for x in report.findings] == [(kind, ["b"], "candidate")]
     assert statuses(report) == {"a": "pass", "b": "fail", "c": "pass", "y": "pass"}
+
+
+def test_a_fault_that_needs_several_threads_is_named_as_that():
+    [finding] = onnxcheck.check(TIGHT, candidate="faulty:node=b,threads=1").findings
+    assert "'y' depends on the number of threads" in finding.message
+
+
+def test_threads_that_move_both_sides_are_no_fault(tmp_path):
+    rng = np.random.default_rng(0)
+    lstm = model("(float[7, 4, 16] x) => (float[7, 1, 4, 16] y)", "y = LSTM <hidden_size = 16> (x, w, r)")
+    weights = {name: rng.normal(0, 0.3, (1, 64, 16)).astype(np.float32) for name in "wr"}
+    lstm.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    onnx.save(lstm, tmp_path / "lstm.onnx")
+    assert (
+        onnxcheck.check(converters.dynamic(tmp_path / "lstm.onnx", tmp_path / "int8.onnx")).verdict == "pass"
+    )
 
 
 def test_a_hang_is_a_finding():

@@ -147,6 +147,7 @@ def test_a_killed_sweep_resumes_with_nothing_lost(in_one_go, tmp_path):
     with journal.open("ab") as file:
         file.write(b'{"identity":')  # cut short by the kill
     assert "another backend" in cli("conformance", "--cases", FEW[0], "--resume", journal).stderr
+    onnxcheck.conformance(WRONG_SIN, cases=FEW[:1], resume=journal)  # and a narrower sweep leaves the rest
     told = []
     report = onnxcheck.conformance(WRONG_SIN, cases=MANY, resume=journal, progress=lambda *x: told.append(x))
     assert essence(report) == in_one_go

@@ -134,6 +134,21 @@ def test_sequence_carried_through_a_loop():
     assert [finding.nodes for finding in report.findings] == [["y"]]
 
 
+def test_the_body_of_a_sequence_map_is_checked_through_its_result():
+    body = """s = SplitToSequence (x)
+        t = SequenceMap (s) <body = b (float[1,3] a) => (float[1,3] e) { e = Exp (a) }>
+        y = ConcatFromSequence <axis = 0> (t)"""
+    proto = model("(float[2,3] x) => (float[2,3] y)", body)
+    assert statuses(onnxcheck.check(proto, {"x": X})) == {
+        "s": "pass",
+        "t": "pass",
+        "e": "skipped",
+        "y": "pass",
+    }
+    [finding] = onnxcheck.check(proto, {"x": X}, candidate="faulty:op=Exp").findings
+    assert "t" in finding.nodes
+
+
 def test_narrow_types_as_inputs_and_outputs():
     proto = model(
         "(int4[3] q, bfloat16[3] x) => (float[3] f, bfloat16[3] y)",

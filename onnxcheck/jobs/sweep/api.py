@@ -74,6 +74,6 @@ def conformance(
         raise Interrupted(sweep.report(started)) from None
     if write_baseline is not None:
         sweep.write_baseline(Path(write_baseline))
-    if journal and sweep.finished:  # or a later sweep, of a rebuilt backend, would run nothing
-        journal.path.unlink()
+    if journal and sweep.finished and not sweep.has_others:
+        journal.path.unlink()  # or a later sweep, of a rebuilt backend, would run nothing
     return sweep.report(started)

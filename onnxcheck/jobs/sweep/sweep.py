@@ -32,6 +32,7 @@ class Sweep:
         self.target, self.settings, self.baseline, self.everything = target, settings, baseline, everything
         self.cases = {case.id: case for case in cases}
         self.identity: Identity | None = None
+        self.has_others = False  # the journal has results that this selection leaves out
         self._records: dict[str, Record] = {}
         self._explanations: dict[str, Finding] = {}  # by the id of a group's example
 
@@ -47,6 +48,7 @@ class Sweep:
     def run(self, pool: Executor | None, journal: Journal | None) -> None:
         for batch in journal.recover() if journal else ():
             self._add(batch)
+            self.has_others |= any(record.result.id not in self.cases for record in batch.records)
         waiting = [case for key, case in self.cases.items() if key not in self._records]
         # Even with nothing left to run, the backend must show that it is the one in the journal.
         calls = [(self.target, waiting[at : at + BATCH]) for at in range(0, len(waiting) or 1, BATCH)]
