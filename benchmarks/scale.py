@@ -47,6 +47,9 @@ def growth(folder):
     for count in (2_000, 20_000):
         model = chain(folder / f"{count}.onnx", ["Tanh", "Neg", "Sin", "Exp"] * (count // 4), 8)
         pairs.setdefault("nodes", []).append(measured(f"{count:,}", "check", model))
+    for count in (100, 1_000):
+        model = chain(folder / f"{count}.onnx", ["Tanh", "Neg", "Sin", "Exp"] * (count // 4), 48_000)
+        pairs.setdefault("nodes, of 1.5 MB each", []).append(measured(f"{count:,}", "check", model))
     for batch in (2, 20):
         sizes = ["--dim", f"batch_size={batch}", "--dim", "sequence_length=128"]
         pairs.setdefault("batch of MiniLM", []).append(measured(batch, "check", minilm, *sizes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import importlib
 import os
@@ -15,6 +16,7 @@ from onnxcheck.backends import wire
 from onnxcheck.backends.base import Backend, Program, Session, Unsupported
 
 ENTRY_POINT_GROUP = "onnxcheck.backends"
+_TRIM_BYTES = 128 << 20
 BUILT_IN = {
     "cpu": ("ort", "OrtBackend"),
     "openvino-runtime": ("openvino_runtime", "OpenVinoBackend"),
@@ -31,6 +33,7 @@ class Server:
 
     def __init__(self) -> None:
         self.sessions: dict[int, Session] = {}
+        self._untrimmed = 0  # bytes of results
 
     def start(self, name: str, options: dict[str, str], libraries: list[str]) -> dict[str, Any]:
         kind = _find_backend(name)
@@ -54,7 +57,12 @@ class Server:
         return {"elsewhere": session.elsewhere, "on_device": session.on_device}
 
     def run(self, key: int, feeds: dict[str, Any]) -> list[Any]:
-        return list(self.sessions[key].run(feeds))
+        if self._untrimmed > _TRIM_BYTES:
+            self._untrimmed = 0
+            _trim_heap()
+        results = list(self.sessions[key].run(feeds))
+        self._untrimmed += sum(getattr(result, "nbytes", 0) for result in results)
+        return results
 
     def release(self, keys: list[int]) -> None:
         for key in keys:
@@ -89,6 +97,12 @@ def _find_backend(name: str) -> Callable[..., Backend]:
     # Any other name is an execution provider's.
     module, attribute = BUILT_IN.get(name, BUILT_IN["cpu"])
     return getattr(importlib.import_module(f"onnxcheck.backends.{module}"), attribute)
+
+
+def _trim_heap() -> None:
+    """glibc cannot reuse an aligned block's hole for another of that size, and each session pins one."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _die_with_parent(lifeline: int) -> None:
