@@ -46,7 +46,9 @@ def find_cure(specimen: Specimen, trials: Trials) -> Cure:
         others = [name for passes in found[1:] for name in passes if "RuleBasedTransformer" not in name]
         passes = [*found[0], *others][: max(_MOST_NAMES, len(found[0]))]
         return Cure(f"the optimiser pass {' with '.join(found[0])}", passes, disabling(found[0]))
-    good = next(level for level in reversed(levels) if trials.is_cured(specimen, {"opt": level}))
+    good = next((level for level in reversed(levels) if trials.is_cured(specimen, {"opt": level})), None)
+    if good is None:  # opt=none cured it by chance, as when a kernel reads memory that it never wrote
+        return Cure()
     starts = LEVELS[LEVELS.index(good) + 1]
     return Cure(
         f"a kernel or layout chosen from opt={starts}; disabling passes does not cure it", [], {"opt": good}

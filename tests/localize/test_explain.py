@@ -9,6 +9,7 @@ import pytest
 from helpers import DATA, ROOT, live_case, model, real_model, statuses
 
 import onnxcheck
+from onnxcheck.localize.trial import Trials
 
 FAULTS = sorted(
     path.parent.name
@@ -71,6 +72,14 @@ def test_a_flaky_fault_is_called_flaky():
     [finding] = onnxcheck.check(chain(4), candidate="faulty:node=t3,every=3").findings
     assert finding.nodes == ["t3"]
     assert "flaky" in finding.remarks[0]
+
+
+def test_a_cure_by_chance_is_not_claimed(monkeypatch):
+    answers = iter([True])
+    monkeypatch.setattr(Trials, "is_cured", lambda *_: next(answers, False))
+    folder, _ = live_case("layernorm-fourth-power")
+    [finding] = onnxcheck.check(folder / "model.onnx", folder / "inputs.npz").findings
+    assert (finding.cause, finding.optimizers) == ("", [])
 
 
 def test_out_of_time_gives_the_best_so_far():
