@@ -79,7 +79,7 @@ def test_a_cure_by_chance_is_not_claimed(monkeypatch):
     monkeypatch.setattr(Trials, "is_cured", lambda *_: next(answers, False))
     folder, _ = live_case("layernorm-fourth-power")
     [finding] = onnxcheck.check(folder / "model.onnx", folder / "inputs.npz").findings
-    assert (finding.cause, finding.optimizers) == ("", [])
+    assert (finding.optimizers, finding.workaround) == ([], {})
 
 
 def test_out_of_time_gives_the_best_so_far():
