@@ -1,14 +1,16 @@
 """The speed of a sweep, and the share of planted faults that it catches.
 
-python benchmarks/conformance.py [speed] [planted]
+python benchmarks/conformance.py [speed] [runner] [planted]
 """
 
+import subprocess
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import onnx
-from measure import ONNXCHECK, seconds, table
+from measure import ONNXCHECK, median_seconds, seconds, table
 
 import onnxcheck
 from onnxcheck.backends.spec import Spec
@@ -16,12 +18,13 @@ from onnxcheck.backends.worker import Worker
 from onnxcheck.cases.catalogue import Selection
 from onnxcheck.jobs.sweep.trial import Trial
 
-# onnx's runner on ONNX Runtime, for the cases named as arguments.
+# onnx's runner on ONNX Runtime, for the cases named as arguments. It prints those that do not pass.
 ONNX_RUNNER = """
 import sys, unittest, onnx.backend.test, onnxruntime.backend
 [cases] = [x for x in onnx.backend.test.BackendTest(onnxruntime.backend).test_cases.values() if "Node" in x.__name__]
 result = unittest.TextTestRunner().run(unittest.TestSuite(cases(f"{name}_cpu") for name in sys.argv[1:]))
-print(result.testsRun - len(result.skipped) - len(result.errors) - len(result.failures))
+for test, _ in result.skipped + result.errors + result.failures:
+    print("onnx/" + test.id().rpartition(".")[2].removesuffix("_cpu"))
 """
 # A backend that ignores these is still right: they repeat a shape, allow a shortcut, or ask for no more than
 # float32, which is the default.
@@ -36,12 +39,20 @@ def speed():
         [[f"{everything:,} cases", f"{whole:.0f}", f"{everything / whole:.0f}"]],
     )
 
-    shared = [x.id for x in onnxcheck.conformance(cases=["onnx/*"]).cases if x.status == "pass"]
+
+def runner():
+    """On the cases that both pass. Each spends its first seconds on onnx's making of all its cases."""
+    shared = {x.id for x in onnxcheck.conformance(cases=["onnx/*"]).cases if x.status == "pass"}
+    theirs = [sys.executable, "-c", ONNX_RUNNER]
+    done = subprocess.run(
+        [*theirs, *(Path(x).name for x in shared)], capture_output=True, text=True, check=True
+    )
+    shared = sorted(shared - set(done.stdout.split()))
     commands = {
         "`onnxcheck conformance`": [ONNXCHECK, "conformance", *(f"--cases={x}" for x in shared)],
-        "onnx's backend runner": [sys.executable, "-c", ONNX_RUNNER, *(Path(x).name for x in shared)],
+        "onnx's backend runner": [*theirs, *(Path(x).name for x in shared)],
     }
-    times = {name: seconds(command) for name, command in commands.items()}
+    times = median_seconds({name: partial(seconds, command) for name, command in commands.items()}, rounds=3)
     rows = [[name, f"{x:.1f}", f"{1000 * x / len(shared):.1f}"] for name, x in times.items()]
     table([f"{len(shared):,} of onnx's node cases", "seconds", "ms a case"], rows)
 
@@ -78,5 +89,5 @@ def planted():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["speed", "planted"]:
-        {"speed": speed, "planted": planted}[part]()
+    for part in sys.argv[1:] or ["speed", "runner", "planted"]:
+        {"speed": speed, "runner": runner, "planted": planted}[part]()

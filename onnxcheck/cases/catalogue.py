@@ -34,8 +34,10 @@ class Selection:
         if self.depth < 1:
             raise InputError(f"--depth {self.depth}: must be 1 or more")
         spans = [_span(text) for text in self.opsets]
-        cases = [*generated_cases(self.depth), *pattern_cases(self.depth), *reorder_cases()]
-        stems = (pattern.partition("*")[0].lower()[: len(published.PREFIX)] for pattern in self.ids or ["*"])
+        stems = {pattern.partition("*")[0].lower()[: len(published.PREFIX)] for pattern in self.ids or ["*"]}
+        cases: list[Case] = []
+        if stems != {published.PREFIX}:
+            cases += [*generated_cases(self.depth), *pattern_cases(self.depth), *reorder_cases()]
         if any(map(published.PREFIX.startswith, stems)):  # they take seconds to list
             cases += published.published_cases()
         types = [_TYPE_ALIASES.get(name.lower(), name) for name in self.types]
@@ -63,7 +65,7 @@ def matcher(pattern: str) -> Callable[[str], object]:
 def _chosen(option: str, patterns: Sequence[str], names: Collection[str]) -> Collection[str]:
     chosen: set[str] = set()
     for pattern in patterns:
-        if not (found := set(filter(matcher(pattern), names))):
+        if not (found := {pattern} if pattern in names else set(filter(matcher(pattern), names))):
             close = difflib.get_close_matches(pattern, [x for x in names if x[:1] == pattern[:1].upper()], 1)
             close = close or [x for x in names if x == f"pattern:{pattern}"]
             hint = f"did you mean {close[0]}?" if close else "--list shows them"

@@ -118,7 +118,7 @@ def _attribute(attribute: ir.Attr, scope: Scope, opsets: Mapping[str, int]) -> A
     if attribute.type == ir.AttributeType.GRAPH:
         return Body(attribute.as_graph(), scope, opsets)
     if attribute.type == ir.AttributeType.TENSOR:
-        return _constant(attribute.as_tensor())
+        return _constant(attribute.value)  # `as_tensor` checks a protocol, which takes longer than most ops
     return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
 
 

@@ -20,8 +20,10 @@ from onnxcheck.graph.load import load
 from onnxcheck.graph.region import Region
 from onnxcheck.graph.save import region_bytes
 from onnxcheck.jobs.sweep.records import Record
+from onnxcheck.judge.screen import identical, pairs, screen, zero_flips
 from onnxcheck.judge.verdict import Judgement, Policy, judge_region
 from onnxcheck.numerics.interval import Interval
+from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.arithmetic import Arithmetic
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, evaluate, right_values
 from onnxcheck.rewriter.kinds import is_random
@@ -113,8 +115,10 @@ class Trial:
         return record
 
     def _judge(self, values: list[Value]) -> Judgement:
-        judgement = judge_region(self.region, self.stimulus.feeds, None, values, self.policy)
         answer = self.stimulus.answer
+        if answer and self._passes_screen(answer, values):  # as in `check`, that spares the oracle
+            return judge_region(self.region, self.stimulus.feeds, values, values, Policy())
+        judgement = judge_region(self.region, self.stimulus.feeds, None, values, self.policy)
         if answer is None or judgement.symptom or (judgement.status == "pass" and not answer.binding):
             return judgement
         if any(map(is_random, self.region.nodes)):
@@ -124,6 +128,19 @@ class Trial:
         by_answer = self._compare(answer, values)
         # The answer's tolerance is one for float32.
         return judgement if by_answer.symptom and self.worker.precision != "f32" else by_answer
+
+    def _passes_screen(self, answer: Answer, values: list[Value]) -> bool:
+        if answer.binding or any(map(is_random, self.region.nodes)):
+            return False
+        with np.errstate(all="ignore"):
+            return all(
+                identical(right, got)
+                or (
+                    screen(self.region, output, right, got, unit_roundoff(np.float32))
+                    and not any(zero_flips(*pair).size for pair in pairs(right, got))  # type: ignore[arg-type]
+                )
+                for output, right, got in zip(self.region.outputs, answer.values, values, strict=True)
+            )
 
     def _compare(self, answer: Answer, values: list[Value]) -> Judgement:
         policy = Policy(atol=answer.atol, rtol=answer.rtol)
