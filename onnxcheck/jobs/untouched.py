@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from onnxcheck.graph.region import Region, is_constant, name_of, subgraphs
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.regions import RegionPass, Trace
 from onnxcheck.jobs.replay import Change, replay
+from onnxcheck.jobs.threads import moves_as_much, on_one_thread
 from onnxcheck.judge.assess import assess
-from onnxcheck.judge.screen import distance, identical, is_exact, rounds
+from onnxcheck.judge.screen import distance, is_exact, rounds
 from onnxcheck.judge.spread import RUNS, Divergence, Noise, divergences
 from onnxcheck.localize.incident import Incident
 from onnxcheck.localize.trial import BOUNDED_NODES
@@ -30,7 +31,6 @@ from onnxcheck.rewriter.divide import undivided
 _CHAOTIC = 0.3  # an output that may differ by this much has proved little
 # Faults that were found may act differently in the whole model. As noise of this amplitude, twice as much.
 _KNOWN_FAULTS = 5
-_ALIKE = 10  # two effects of the number of threads that are within this factor
 
 
 @dataclass
@@ -141,10 +141,11 @@ class UntouchedRun:
             if is_exact(right):
                 self._exact.add(name)
         apart = self._beyond_the_regions(outcome, feeds, trace, sample)
-        if not _explained(apart) and (alone := _on_one_thread(self._pair.candidate, job, outcome)):
+        if not _explained(apart) and (alone := on_one_thread(self._pair.candidate, job, outcome)):
             before, apart = apart, self._beyond_the_regions(alone, feeds, trace, sample)
             if _explained(apart):
-                self._blame_threads(names[[each.explained for each in before].index(False)], job, sample)
+                name = names[[each.explained for each in before].index(False)]
+                self._blame_threads(name, job, distance(alone.values, outcome.values), sample)
         for name, each in zip(names, apart, strict=True):
             if not each.explained:
                 self._diverged(name, each, outcome, {**feeds, **self._recorded(trace)}, trace, sample)
@@ -156,15 +157,11 @@ class UntouchedRun:
                 self._ledger.note(Note(kind="sensitive", message=message))
         self.fallback = (self.fallback or set()) | self._placement(outcome)
 
-    def _blame_threads(self, name: str, job: Job, sample: int) -> None:
-        """An op that quantises each thread's share of a batch on its own does this on the reference too."""
-        reference, message = self._pair.reference, f"{name!r} depends on the number of threads"
-        expected = reference.run(replace(job, key=None))
-        if isinstance(expected, Outputs) and (alone := _on_one_thread(reference, job, expected)):
-            moved = max(map(distance, alone.values, expected.values))
-            if moved > max(self.errors.values()) / _ALIKE:
-                self._ledger.note(Note(kind="sensitive", message=f"{message}, on the reference too"))
-                return
+    def _blame_threads(self, name: str, job: Job, effect: float, sample: int) -> None:
+        message = f"{name!r} depends on the number of threads"
+        if moves_as_much(self._pair.reference, job, effect):
+            self._ledger.note(Note(kind="sensitive", message=f"{message}, on the reference too"))
+            return
         message = f"only the untouched model shows it: {message}, and is right with one"
         symptom = Symptom(kind="value", wrong_side="candidate", message=message, output=name)
         self.incidents.append(Incident(Region.whole(self.loaded.model), None, symptom, sample))
@@ -302,15 +299,6 @@ class UntouchedRun:
                 ledger.mark([name_of(node)], "fallback")
             else:
                 ledger.prove([name_of(node)])
-
-
-def _on_one_thread(worker: Worker, job: Job, outcome: Outputs) -> Outputs | None:
-    """The whole model's results when it is loaded as regions are, if that alone changes them."""
-    alone = worker.run(replace(job, key=None, whole=False))
-    if isinstance(alone, Failure) or identical(alone.values, outcome.values):
-        return None
-    again = worker.run(replace(job, key=None))
-    return alone if isinstance(again, Outputs) and identical(again.values, outcome.values) else None
 
 
 def _explained(apart: Sequence[Divergence]) -> bool:
