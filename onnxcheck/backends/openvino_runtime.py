@@ -18,7 +18,8 @@ except ModuleNotFoundError:
     raise RuntimeError("install it with: pip install openvino") from None
 
 _NO_KERNEL = re.compile(
-    r"No conversion rule|(not|n't) support|[Uu]nsupported|[Nn]ot implemented|only support"
+    r"No conversion rule|(not|n't) support|[Uu]nsupported|[Nn]ot implemented|only support|Only .* is supported"
+    r"|Unknown (activation function|type)|[Ii]nput element type must be|input must be a constant"
 )
 _WRAPPING = re.compile(
     r"Exception from \S+:\d+:|Check 'false' failed| at \S+:\d+:?|FrontEnd API failed with \w+:"
