@@ -158,5 +158,5 @@ def cosine_window(d: Sketch) -> None:
 def mel_weight_matrix(d: Sketch) -> None:
     rate, length, kind = d.pick(8000, 16000, 22050), d.pick(16, 25, 64, 400), d.type_for("T1")
     sizes = [np.array(x, kind) for x in (d.sizes(1)[0], length, rate)]
-    edges = [np.array(x, np.float32) for x in (d.pick(0, 20, 300), rate / d.pick(2 + length % 2, 3))]
+    edges = [np.array(x, np.float32) for x in (d.pick(0, 20, 300), rate / d.pick(2, 3))]
     d.node(*sizes, *edges, output_datatype=to_onnx(d.dtype))

@@ -85,8 +85,7 @@ def mel_weight_matrix(
     [count], [size], [hertz], dtype = ints(bands), ints(length), ints(rate), from_onnx(output_datatype)
     first, last = (np.log1p(exact(edge).item() / 700) for edge in (low, high))
     corners = 700 * np.expm1(np.linspace(first, last, count + 2, endpoint=False)) * (size + 1) / hertz
-    top = exact(high).item() * (size + 1) / hertz
-    require(0 <= corners[0] <= top < size // 2 + 1, "the bands must lie within the spectrum")
+    require(0 <= corners[0] <= corners[-1] < size // 2 + 1, "the bands must lie within the spectrum")
     if (np.abs(corners - np.rint(corners)) < 64 * current().format(low.dtype).unit * corners).any():
         raise NoOracle("the bin of a band's corner depends on rounding")
     if not is_float(dtype):
