@@ -45,10 +45,11 @@ class Tally:
             self.ledger.note(replace(note, nodes=names))
         if ruling.uses_codes:
             self._using_codes.add(tuple(names))
-        if ruling.symptom and ruling.few_codes:
-            self.ledger.prove(names)
-            self._few_codes.setdefault(tuple(names), self._site_finding(walk, span, ruling, impact))
-        elif ruling.symptom:
+        if ruling.few_codes:  # until the last sample, the site stands as one that passed
+            if tuple(names) not in self._few_codes:
+                self._few_codes[tuple(names)] = self._site_finding(walk, span, ruling, impact)
+            ruling = Ruling(clipped=ruling.clipped)
+        if ruling.symptom:
             self.ledger.mark(names, "fail")
             if not any(names in finding.places for finding in self._findings.values()):
                 finding = self._site_finding(walk, span, ruling, impact)
