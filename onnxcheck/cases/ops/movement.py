@@ -23,9 +23,8 @@ def parts(d: Sketch, total: int, count: int) -> list[int]:
 
 @generates("Shape", "Size", without=VALUES)
 def shape_of(d: Sketch) -> None:
-    shape = (
-        d.several(d.between(7, 11), 1, 2) if d.flavour == "wide" else d.shape()
-    )  # the result is the rank long
+    # Shape's result has an element for each axis, so a wide one takes a high rank.
+    shape = d.several(d.between(7, 11), 1, 2) if d.flavour == "wide" else d.shape()
     d.node(d.values(shape), start=d.maybe(*range(-5, 5)), end=d.maybe(*range(-5, 6)))
 
 

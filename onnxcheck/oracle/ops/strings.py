@@ -78,7 +78,7 @@ def tf_idf_vectorizer(
     for row in np.ndindex(x.shape[:-1]):
         tokens = exact(x)[row].tolist()
         found = Counter(
-            tuple(tokens[at::step][:length])
+            tuple(tokens[at : at + length * step : step])
             for length in range(min_gram_length, max_gram_length + 1)
             for step in range(1, 2 + max_skip_count * (length > 1))
             for at in range(len(tokens) - (length - 1) * step)
