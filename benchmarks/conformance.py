@@ -16,7 +16,7 @@ import onnxcheck
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
 from onnxcheck.cases.catalogue import Selection
-from onnxcheck.jobs.sweep.trial import Trial
+from onnxcheck.jobs.conformance.case import Trial
 
 # onnx's runner on ONNX Runtime, for the cases named as arguments. It prints those that do not pass.
 ONNX_RUNNER = """

@@ -5,15 +5,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnxcheck.backends.availability import list_backends
     from onnxcheck.backends.base import Backend, Session, Unsupported
     from onnxcheck.custom_ops.registry import NodeInfo, onnx_op
     from onnxcheck.errors import InputError
     from onnxcheck.findings import Finding, Report
-    from onnxcheck.jobs.api import check, rewrite, run
-    from onnxcheck.jobs.availability import list_backends
-    from onnxcheck.jobs.conversion.api import compare
-    from onnxcheck.jobs.library import get_library_path
-    from onnxcheck.jobs.sweep.api import conformance
+    from onnxcheck.jobs.check.api import check, rewrite, run
+    from onnxcheck.jobs.check.library import get_library_path
+    from onnxcheck.jobs.compare.api import compare
+    from onnxcheck.jobs.conformance.api import conformance
     from onnxcheck.report.json import load_report
 
 # People check private models. This has to come before the runtimes are imported.
@@ -45,11 +45,11 @@ _MODULES = {
     "custom_ops.registry": ("NodeInfo", "onnx_op"),
     "errors": ("InputError",),
     "findings": ("Finding", "Report"),
-    "jobs.api": ("check", "rewrite", "run"),
-    "jobs.availability": ("list_backends",),
-    "jobs.conversion.api": ("compare",),
-    "jobs.library": ("get_library_path",),
-    "jobs.sweep.api": ("conformance",),
+    "jobs.check.api": ("check", "rewrite", "run"),
+    "backends.availability": ("list_backends",),
+    "jobs.compare.api": ("compare",),
+    "jobs.check.library": ("get_library_path",),
+    "jobs.conformance.api": ("conformance",),
     "report.json": ("load_report",),
 }
 

@@ -100,7 +100,7 @@ class NodeResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     accumulated_error: float | None = None  # given what the candidate computed before it
 
 
-class Site(Struct, frozen=True, kw_only=True):
+class SiteResult(Struct, frozen=True, kw_only=True):
     """A part of the original model, and what its conversion costs."""
 
     nodes: list[str]
@@ -145,7 +145,7 @@ class Report(Struct, kw_only=True):
     findings: list[Finding]
     notes: list[Note]
     nodes: list[NodeResult] = []
-    sites: list[Site] = []  # of `compare`, by falling impact
+    sites: list[SiteResult] = []  # of `compare`, by falling impact
     remedy: Remedy | None = None  # of `compare`
     cases: list[CaseResult] = []  # of `conformance`
     not_checked: list[str] = []  # beyond what the statuses of the nodes say

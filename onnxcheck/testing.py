@@ -3,8 +3,8 @@
 from typing import Any
 
 from onnxcheck.findings import Report
-from onnxcheck.jobs.api import check
-from onnxcheck.jobs.conversion.api import compare
+from onnxcheck.jobs.check.api import check
+from onnxcheck.jobs.compare.api import compare
 from onnxcheck.report import terminal
 
 __all__ = ["assert_passes", "assert_runs_correctly", "assert_same_model"]

@@ -4,7 +4,7 @@ import msgspec
 from helpers import DATA
 
 import onnxcheck
-from onnxcheck.findings import ErrorMap, NodeResult, Note, OutputError, Report, Site, Vertex
+from onnxcheck.findings import ErrorMap, NodeResult, Note, OutputError, Report, SiteResult, Vertex
 
 HOSTILE_NAMES = [
     "</script><script>document.title = 'run'</script>",
@@ -46,7 +46,7 @@ def named(name):
         "fail",
         findings=[finding],
         notes=[Note(kind=name, message=name, nodes=[name])],
-        sites=[Site(nodes=[name], local_error=0.5, impact=0.5)],
+        sites=[SiteResult(nodes=[name], local_error=0.5, impact=0.5)],
         end_to_end=[OutputError(output=name, relative_error=0.5)],
         versions={name: {name: name}},
         **dict.fromkeys(["model", "reference", "candidate"], name),

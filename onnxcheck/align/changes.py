@@ -8,13 +8,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
 
-from onnxcheck.align.likeness import same_attribute, same_op
+from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.matching import same_attribute, same_op
 from onnxcheck.align.trace import Trace, draws, same_distribution
-from onnxcheck.align.unfold import own_name
-from onnxcheck.align.walk import CONVERTERS, Span, Walk
+from onnxcheck.align.walk import CONVERTERS, Site, Walk
 from onnxcheck.backends.base import Value
 from onnxcheck.graph.region import Region
-from onnxcheck.judge.screen import distance, identical, inner
+from onnxcheck.numerics.distance import distance, identical, inner
 from onnxcheck.numerics.dtypes import Array, is_float
 
 _MOST_OPS = 6
@@ -22,17 +22,17 @@ _MOST_ELEMENTS = 4  # of a constant that is shown by value
 _UNITS, _QUANTIZED = 4, 0.25  # relative differences in a weight that its new type may explain
 
 
-def changes(walk: Walk, span: Span) -> list[str]:
+def changes(walk: Walk, site: Site) -> list[str]:
     ours, theirs = (
-        _working(walk.original, span.original, span),
-        _working(walk.converted, span.converted, span),
+        _working(walk.original, site.original, site),
+        _working(walk.converted, site.converted, site),
     )
-    lines = list(settings_changed(walk, span))
+    lines = list(settings_changed(walk, site))
     gone, new = (
         Counter(x.op_type for x in one) - Counter(x.op_type for x in other)
         for one, other in ((ours, theirs), (theirs, ours))
     )
-    if gone and new and not span.coarseness.is_quantized:
+    if gone and new and not site.narrowed.is_quantized:
         lines.append(f"{_listed(gone)} became {_listed(new)}")
     elif gone and not new:
         hosts = Counter(node.op_type for node in theirs if _has_new_constants(walk, node, ours))
@@ -44,16 +44,16 @@ def changes(walk: Walk, span: Span) -> list[str]:
         if read and read != (wanted := walk.original.variables(ours[0])):
             lines.append(f"it reads {_names(read)} in place of {_names(wanted)}")
         elif same_op(ours[0], theirs[0]):
-            was, now = (side.opsets[ours[0].domain] for side in (span.original, span.converted))
+            was, now = (side.opsets[ours[0].domain] for side in (site.original, site.converted))
             lines += [f"the opset is {now}, and was {was}"] * (was != now)
     return lines
 
 
-def settings_changed(walk: Walk, span: Span) -> Iterator[str]:
+def settings_changed(walk: Walk, site: Site) -> Iterator[str]:
     """Attributes and constants. Constants count only where the ops are the same: a fusion rewrites them."""
     ours, theirs = (
-        _working(walk.original, span.original, span),
-        _working(walk.converted, span.converted, span),
+        _working(walk.original, site.original, site),
+        _working(walk.converted, site.converted, site),
     )
     alike = [node.op_type for node in ours] == [node.op_type for node in theirs]
     if alike:
@@ -62,16 +62,16 @@ def settings_changed(walk: Walk, span: Span) -> Iterator[str]:
         same = {one: [x for x in theirs if x.op_type.endswith(one.op_type)] for one in ours}
         once = Counter(node.op_type for node in ours)
         couples = [(one, found[0]) for one, found in same.items() if len(found) == once[one.op_type] == 1]
-    coarseness = span.coarseness
-    least = _QUANTIZED if coarseness.is_quantized else _UNITS * coarseness.unit
+    narrowed = site.narrowed
+    least = _QUANTIZED if narrowed.is_quantized else _UNITS * narrowed.unit
     for one, other in couples:
-        yield from _attributes_changed(walk, one, other, ("to", "value") if coarseness else ())
+        yield from _attributes_changed(walk, one, other, ("to", "value") if narrowed else ())
         yield from _constants_changed(walk, one, other, least) if alike else ()
 
 
-def draw_changed(walk: Walk, span: Span) -> list[str]:
+def draw_changed(walk: Walk, site: Site) -> list[str]:
     """For a site whose last converted node is random, so that only its settings can be compared."""
-    ours, theirs = span.original.nodes[-1], span.converted.nodes[-1]
+    ours, theirs = site.original.nodes[-1], site.converted.nodes[-1]
     if not same_distribution(ours, theirs):
         return [f"{ours.op_type} became {theirs.op_type}"]
     if not draws(ours):
@@ -126,9 +126,9 @@ def gain(right: Array, got: Array) -> float | None:
     return factor if distance(factor * right, got) * abs(factor) < abs(factor - 1) / 4 else None
 
 
-def _working(trace: Trace, region: Region, span: Span) -> list[ir.Node]:
+def _working(trace: Trace, region: Region, site: Site) -> list[ir.Node]:
     """The nodes that do the site's work, without those that only change a type to save precision."""
-    skipped = ("Identity", *(CONVERTERS if span.coarseness else ()))
+    skipped = ("Identity", *(CONVERTERS if site.narrowed else ()))
     return [node for node in region.nodes if node not in trace.folded and node.op_type not in skipped]
 
 

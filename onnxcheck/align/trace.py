@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck.align.control_flow import branch_taken, first_iterations, passing
 from onnxcheck.align.store import Store
-from onnxcheck.align.unfold import branch_taken, first_iterations, passing
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.once import run_once
 from onnxcheck.backends.pair import Pair, run_region
 from onnxcheck.backends.placement import fell_back
 from onnxcheck.backends.worker import Failure, Worker
-from onnxcheck.execute.once import run_once
+from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.graph.plan import Step
-from onnxcheck.graph.region import Region, is_constant, name_of, operands, subgraphs
+from onnxcheck.graph.region import Region, is_constant, is_random, name_of, operands, subgraphs
 from onnxcheck.numerics.dtypes import to_onnx
-from onnxcheck.rewriter.kinds import is_random, kernel_of
 
 # A segment runs as one session, which holds its weights and returns all its tensors at once.
 _SEGMENT_NODES = 32

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.align.coarseness import Coarseness, lost, types_in
-from onnxcheck.align.likeness import Likeness, Option, same_folding, same_op, same_settings
+from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.matching import Likeness, Option, same_folding, same_op, same_settings
+from onnxcheck.align.narrowing import NarrowType, lost, types_in
 from onnxcheck.align.trace import Trace, draws
-from onnxcheck.align.unfold import own_name
 from onnxcheck.align.views import View, grid_of
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.worker import Failure
 from onnxcheck.graph.region import Region, operands, subgraphs
-from onnxcheck.judge.screen import distance
+from onnxcheck.numerics.distance import distance
 
 # Gaps up to which two tensors are the same on their values alone. They decide no finding: a site that is
 # paired wrongly is paired again, and one that is not paired only grows.
@@ -38,13 +38,13 @@ class Twin(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class Site:
     """The nodes that make one tensor from tensors paired earlier, in each model."""
 
     original: Region
     converted: Region
     view: View
-    coarseness: Coarseness = field(default_factory=Coarseness)
+    narrowed: NarrowType = field(default_factory=NarrowType)
     error: float = 0.0  # the `distance` of the results, given the same inputs
     failure: Failure | None = None
     copied: bool = False  # the same nodes on the same backend, or a random op: it did not need to run
@@ -63,11 +63,11 @@ class Walk:
         self.original, self.converted, self.guidance = original, converted, guidance
         self.likeness, self.store = Likeness(original), original.store
         self.twins = {x: guidance.fixed[x] for x in converted.inputs.values()}
-        self.spans: dict[ir.Value, Span] = {}
+        self.sites: dict[ir.Value, Site] = {}
         self._cuts = {twin.original for twin in self.twins.values()}
         # For a tensor that is not paired: the paired ones that it comes from, and what its nodes met.
         self._sources: dict[ir.Value, dict[ir.Value, None]] = {}
-        self._types: dict[ir.Value, set[Coarseness]] = {}
+        self._types: dict[ir.Value, set[NarrowType]] = {}
         self._failures: dict[ir.Value, Failure] = {}
         self._keys: dict[ir.Value, object] = {}  # of each result in the store
         self._original_types = types_in(original.order)
@@ -87,7 +87,7 @@ class Walk:
     def assuming(self, value: ir.Value, twin: Twin) -> "Walk":
         """A copy in which this pair holds too."""
         trial = copy.copy(self)
-        for name in ("twins", "spans", "_cuts", "_sources", "_types", "_failures", "_keys"):
+        for name in ("twins", "sites", "_cuts", "_sources", "_types", "_failures", "_keys"):
             setattr(trial, name, getattr(self, name).copy())
         trial.twins[value] = twin
         trial._cuts.add(twin.original)
@@ -104,18 +104,18 @@ class Walk:
             return np.where(np.isinf(data), own, data) if own.shape == data.shape else data
         return data
 
-    def inputs(self, span: Span) -> dict[ir.Value, Value]:
+    def inputs(self, site: Site) -> dict[ir.Value, Value]:
         """What the original's nodes get: their own inputs, but for what the converted model cannot hold."""
-        return {value: self.original[value] for value in span.original.inputs} | self._altered(span)
+        return {value: self.original[value] for value in site.original.inputs} | self._altered(site)
 
-    def had_altered_inputs(self, span: Span) -> bool:
-        return span in self.store
+    def had_altered_inputs(self, site: Site) -> bool:
+        return site in self.store
 
-    def results(self, span: Span) -> tuple[Value, Value]:
+    def results(self, site: Site) -> tuple[Value, Value]:
         """The original's result and the converted one's, in the original's terms."""
-        [output], [value] = span.original.outputs, span.converted.outputs
-        expected = self.store[span] if span in self.store else self.original[output]
-        return expected, expected if span.copied else span.view.decode(self.store[self._keys[value]])
+        [output], [value] = site.original.outputs, site.converted.outputs
+        expected = self.store[site] if site in self.store else self.original[output]
+        return expected, expected if site.copied else site.view.decode(self.store[self._keys[value]])
 
     def options(self, value: ir.Value) -> list[Option]:
         """The original's tensors that one which is not paired could be, by its place and shape."""
@@ -134,7 +134,7 @@ class Walk:
         types = types_in(region.nodes).union(*(self._types[value] for value in pending))
         for value in outputs:
             self._sources[value], self._types[value] = sources, types
-            for known in (self.twins, self.spans, self._failures, self._keys):
+            for known in (self.twins, self.sites, self._failures, self._keys):
                 known.pop(value, None)
         if copies := self._copies(node, peers):
             for value, twin in copies.items():
@@ -232,8 +232,8 @@ class Walk:
         telling = hinted + [x for x in options if self.likeness.is_telling(x.original)]
         least = min((x.gap for x in telling), default=math.inf)
         best = max((x for x in telling if x.gap <= 2 * least + 1e-7), key=rank, default=None)
-        coarseness = lost(self._original_types, self._types[value])
-        close = max(_CLOSE, min(_RELATED, _CLOSE_UNITS * coarseness.unit), limit or 0)
+        narrowed = lost(self._original_types, self._types[value])
+        close = max(_CLOSE, min(_RELATED, _CLOSE_UNITS * narrowed.unit), limit or 0)
         twin = Twin(*best[:2]) if best and least <= close else None
         if not twin and limit is None and (hint := self._hint(value, hinted, by_place, names)):
             twin = Twin(*(best if best and least < min(_RELATED, hint.gap / 4) else hint)[:2])
@@ -266,30 +266,30 @@ class Walk:
         self.twins[value] = twin
         self._cuts.add(twin.original)
         if copied:
-            self.spans[value] = Span(*regions, twin.view, copied=True)
+            self.sites[value] = Site(*regions, twin.view, copied=True)
             return
         read = types_in(regions[0].nodes)
-        coarseness = lost(read, self._types[value]) if read else Coarseness()
+        narrowed = lost(read, self._types[value]) if read else NarrowType()
         if failure := self._failures.get(value):
-            self.spans[value] = Span(*regions, twin.view, coarseness, math.inf, failure)
+            self.sites[value] = Site(*regions, twin.view, narrowed, math.inf, failure)
             return
-        expected, span = self.original[twin.original], Span(*regions, twin.view)
-        if altered := self._altered(span):
-            inputs = {x: self.original[x] for x in span.original.inputs} | altered
-            again = self.original.run(span.original, inputs.__getitem__)
+        expected, site = self.original[twin.original], Site(*regions, twin.view)
+        if altered := self._altered(site):
+            inputs = {x: self.original[x] for x in site.original.inputs} | altered
+            again = self.original.run(site.original, inputs.__getitem__)
             expected = expected if isinstance(again, Failure) else again[0]
         error = distance(expected, twin.view.decode(self.store[self._keys[value]]))
-        self.spans[value] = span = Span(*regions, twin.view, coarseness, error)
+        self.sites[value] = site = Site(*regions, twin.view, narrowed, error)
         if altered:
-            self.store[span] = expected
+            self.store[site] = expected
 
-    def _altered(self, span: Span) -> dict[ir.Value, Value]:
+    def _altered(self, site: Site) -> dict[ir.Value, Value]:
         """The inputs that arrive quantised, clipped or overflowed, which is the error of the sites that made them."""
-        twins = {value: self.twins[value] for value in span.converted.inputs}
+        twins = {value: self.twins[value] for value in site.converted.inputs}
         return {
             other: view.decode(self.given(value))
             for value, (other, view) in twins.items()
-            if other in span.original.inputs and view.alters(self.original[other])
+            if other in site.original.inputs and view.alters(self.original[other])
         }
 
 

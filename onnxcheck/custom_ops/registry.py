@@ -6,7 +6,7 @@ import importlib
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,6 +14,9 @@ from numpy.typing import DTypeLike
 
 from onnxcheck.errors import InputError
 from onnxcheck.numerics.dtypes import Array
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 DOMAIN = "ai.onnxcheck"
 _BUILT_IN = ("parallel_check", "pooling", "range_coding", "reorder")
@@ -183,6 +186,11 @@ def lookup(domain: str, op_type: str) -> Op | None:
     if domain == DOMAIN and (domain, op_type) not in _OPS:
         _import_built_in()
     return _OPS.get((domain, op_type))
+
+
+def kernel_of(node: ir.Node) -> Op | None:
+    """Returns the Python kernel that computes this node, if there is one."""
+    return lookup(node.domain, node.op_type) if node.domain else None
 
 
 def registered() -> list[Op]:

@@ -7,6 +7,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+_RANDOM = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),
+    *("BiasDropout", "BitmaskDropout", "BitmaskBiasDropout", "Sampling"),  # com.microsoft
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
@@ -88,3 +93,11 @@ def foldable(nodes: Iterable[ir.Node]) -> set[ir.Node]:
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:
     return {name: attr.value for name, attr in node.attributes.items()}
+
+
+def is_random(node: ir.Node) -> bool:
+    if node.domain not in ("", "com.microsoft"):
+        return False
+    if node.op_type == "Dropout" and len(node.inputs) > 2 and (training := node.inputs[2]) is not None:
+        return not is_constant(training) or bool(training.const_value.numpy().any())  # type: ignore[union-attr]
+    return node.op_type in _RANDOM

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxcheck.findings import Finding, NodeResult, Note, Status, Verdict
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import Region, is_constant, name_of
-from onnxcheck.judge.assess import Assessment
+from onnxcheck.judge.region import Assessment
 
 # A node that ran more than once gets the earliest of its statuses here: one doubt outweighs many passes.
 _PRECEDENCE: tuple[Status, ...] = (

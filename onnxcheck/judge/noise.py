@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxcheck.judge.screen import inner, l2
+from onnxcheck.numerics.distance import inner, l2
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.graph.region import Region, subgraphs
+from onnxcheck.numerics.distance import error_chunks, inner, l2, pairs, same_bytes, working_type
 from onnxcheck.numerics.dtypes import Array, is_float
 from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.evaluate import Value
 
-_CHUNK = 2**16  # elements at a time, so that temporaries stay in the cache
 _MASKED = -5e3  # masks add -1e4 or less
 
 
@@ -55,7 +55,7 @@ def screen(region: Region, output: ir.Value, expected: Value, actual: Value, uni
         if e is None or a is None or (e.shape, e.dtype) != (a.shape, a.dtype):
             return False
         if not is_float(e.dtype) or e.dtype.itemsize == 1 or op_types <= _NEVER_ROUNDING:
-            if not (_same_bytes(e, a) or np.array_equal(e, a, equal_nan=is_float(e.dtype))):
+            if not (same_bytes(e, a) or np.array_equal(e, a, equal_nan=is_float(e.dtype))):
                 return False
             continue
         own = unit if e.dtype == np.float32 else unit_roundoff(e.dtype)
@@ -85,88 +85,6 @@ def _sources(region: Region, output: ir.Value) -> Iterator[str]:
             )
 
 
-def identical(expected: Value, actual: Value) -> bool:
-    return all(
-        e is not None and a is not None and (e.shape, e.dtype) == (a.shape, a.dtype) and _same_bytes(e, a)
-        for e, a in pairs(expected, actual)
-    )
-
-
-def zero_flips(expected: Array, actual: Array) -> Array:
-    """The flat indices where both are zero, with opposite signs."""
-    if not is_float(expected.dtype):
-        return np.zeros(0, int)
-    places = [np.zeros(0, int)]
-    for number, (one, other) in enumerate(_chunks(expected, actual)):
-        if (zero := one == 0).any():
-            flipped = zero & (other == 0) & (np.signbit(one) != np.signbit(other))
-            places.append(np.flatnonzero(flipped) + number * _CHUNK)
-    return np.concatenate(places)
-
-
-def distance(expected: Value, actual: Value) -> float:
-    """The relative L2 difference of floats, or the share of other elements that differ.
-
-    It is infinite where shapes, types or the places of NaN and infinities differ. For a sequence or a map it
-    is that of the worst tensor.
-    """
-    return max((_distance(e, a) for e, a in pairs(expected, actual)), default=0.0)
-
-
-def is_exact(value: Value) -> bool:
-    """Whether `distance` counts this value's unequal elements: it has no floats."""
-    return not any(x is not None and _is_inexact(x) for x, _ in pairs(value, value))
-
-
-def _is_inexact(array: Array) -> bool:
-    return is_float(array.dtype) or array.dtype.kind == "c"
-
-
-def pairs(expected: object, actual: object) -> Iterator[tuple[Array | None, Array | None]]:
-    """The tensors of two values, side by side. A pair of None stands for structures that differ."""
-    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
-        for items in zip(expected, actual, strict=True):
-            yield from pairs(*items)
-    elif isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
-        # Runtimes give a map's float32 values as Python floats.
-        sides = (np.array([side[key] for key in expected]) for side in (expected, actual))
-        yield from pairs(*(side.astype(np.float32) if side.dtype == np.float64 else side for side in sides))
-    elif isinstance(expected, np.ndarray | np.generic) and isinstance(actual, np.ndarray | np.generic):
-        yield np.asarray(expected), np.asarray(actual)
-    elif expected is not None or actual is not None:
-        yield None, None
-
-
-def _chunks(e: Array, a: Array) -> Iterator[tuple[Array, Array]]:
-    e, a = e.reshape(-1), a.reshape(-1)
-    for start in range(0, e.size, _CHUNK):
-        yield e[start : start + _CHUNK], a[start : start + _CHUNK]
-
-
-def _same_bytes(e: Array, a: Array) -> bool:
-    if e.dtype.hasobject:
-        return np.array_equal(e, a)
-    return all(one.tobytes() == other.tobytes() for one, other in _chunks(e, a))
-
-
-def _working(array: Array) -> np.dtype[Any]:
-    """A type that holds the difference of two close elements exactly."""
-    return np.promote_types(array.dtype if array.dtype.kind in "fc" else np.float32, np.float32)
-
-
-def _errors(e: Array, a: Array) -> Iterator[tuple[Array, Array]]:
-    """Chunks of `e` and of `a - e`. A NaN or an infinity is no error if both have it, or else an infinite one."""
-    working = _working(e)
-    for one, other in _chunks(e, a):
-        values, results = one.astype(working, copy=False), other.astype(working, copy=False)
-        errors = results - values
-        if not np.isfinite(errors).all():
-            same = (values == results) | (np.isnan(values) & np.isnan(results))
-            errors = np.where(np.isfinite(errors), errors, np.where(same, 0, np.inf))
-            values = np.where(np.isfinite(values), values, 0)
-        yield values, errors
-
-
 def _typical_magnitude(array: Array) -> float:
     """The rms of a sample, kept from growing with a few huge elements or with an attention mask."""
     sample = array.flat[np.random.default_rng(0).integers(array.size, size=1024)].astype(np.float64)
@@ -177,9 +95,9 @@ def _typical_magnitude(array: Array) -> float:
 @np.errstate(all="ignore")
 def measure(e: Array, a: Array, unit: float) -> Limits:
     """How two float tensors differ, in the terms of `Limits`."""
-    floor = max(_typical_magnitude(e) if e.size else 0, float(np.finfo(_working(e)).smallest_normal))
+    floor = max(_typical_magnitude(e) if e.size else 0, float(np.finfo(working_type(e)).smallest_normal))
     worst = squares = bias = 0.0
-    for values, errors in _errors(e, a):
+    for values, errors in error_chunks(e, a):
         scale = np.abs(values)
         scale += floor
         errors /= scale
@@ -195,28 +113,3 @@ def _is_close(e: Array, a: Array, unit: float, limits: Limits) -> bool:
     chance = 2 * rms / math.sqrt(max(e.size, 1))  # the bias that noise has in a small tensor
     outlier = max(2, limits.worst / 10) + _OUTLIER * rms
     return worst <= min(limits.worst, outlier) and rms <= limits.rms and bias <= limits.bias + chance
-
-
-@np.errstate(all="ignore")
-def _distance(e: Array | None, a: Array | None) -> float:
-    if e is None or a is None or (e.shape, e.dtype) != (a.shape, a.dtype):
-        return math.inf
-    if not _is_inexact(e):
-        return np.count_nonzero(e != a) / max(e.size, 1)
-    error = norm = 0.0
-    for values, errors in _errors(e, a):
-        error, norm = math.hypot(error, l2(errors)), math.hypot(norm, l2(values))
-    return error / norm if norm else error if error == math.inf else float(error > 0)
-
-
-def inner(one: Array, other: Array) -> float:
-    """Not through BLAS, whose threads would spin against the workers."""
-    return float(np.einsum("i,i", one.ravel().conj(), other.ravel()).real)
-
-
-def l2(array: Array) -> float:
-    """The L2 norm, even where the squares leave the range of the type."""
-    norm = math.sqrt(inner(array, array))
-    if 1e-14 < norm < math.inf or not 0 < (top := float(np.abs(array).max(initial=0))) < math.inf:
-        return norm
-    return top * l2(array / top)

@@ -1,14 +1,14 @@
-"""A specimen as a few lines of ONNX text."""
+"""A submodel as a few lines of ONNX text."""
 
 import onnx
 
-from onnxcheck.localize.specimen import Specimen
+from onnxcheck.localize.submodel import Submodel
 
 _MOST_LINES = 12
 _MOST_ELEMENTS = 4  # of a constant that is shown by value
 
 
-def excerpt(specimen: Specimen) -> str:
+def excerpt(submodel: Submodel) -> str:
     """Tensors get short names, since exporters' run to a line each. Small constants appear by value."""
     short: dict[str, str] = {"": ""}
 
@@ -18,21 +18,21 @@ def excerpt(specimen: Specimen) -> str:
         )
 
     lines = []
-    for value in (*specimen.region.inputs, *specimen.region.constants):
-        tensor, data = value.const_value, specimen.feeds.get(value.name or "")
+    for value in (*submodel.region.inputs, *submodel.region.constants):
+        tensor, data = value.const_value, submodel.feeds.get(value.name or "")
         if tensor is not None and tensor.size <= _MOST_ELEMENTS:
             short[value.name or ""] = "{" + ", ".join(map(str, tensor.numpy().flat)) + "}"
         else:
             shape = getattr(data if tensor is None else tensor, "shape", ())
             lines.append(f"{str(value.dtype).lower()}[{','.join(map(str, shape))}] {name(value.name or '')}")
     lines = [f"({', '.join(lines)})"] if lines else []
-    for node in specimen.nodes[:_MOST_LINES]:
+    for node in submodel.nodes[:_MOST_LINES]:
         attributes = ", ".join(
             str(onnx.helper.printable_attribute(attribute))[:40] for attribute in node.attribute
         )
         op = f"{node.domain}.{node.op_type}".lstrip(".") + (f" <{attributes}>" if attributes else "")
         inputs = ", ".join(map(name, node.input))
         lines.append(f"{', '.join(map(name, node.output))} = {op} ({inputs})")
-    if len(specimen.nodes) > _MOST_LINES:
-        lines.append(f"... and {len(specimen.nodes) - _MOST_LINES} more nodes")
+    if len(submodel.nodes) > _MOST_LINES:
+        lines.append(f"... and {len(submodel.nodes) - _MOST_LINES} more nodes")
     return "\n".join(lines)

@@ -22,8 +22,8 @@ from onnxcheck.backends.worker import Outputs, Worker
 from onnxcheck.files import reserved, staged
 from onnxcheck.findings import Finding, Symptom
 from onnxcheck.localize.excerpt import excerpt
-from onnxcheck.localize.specimen import Specimen
-from onnxcheck.localize.trial import Trials
+from onnxcheck.localize.predicate import Predicate
+from onnxcheck.localize.submodel import Submodel
 from onnxcheck.numerics.dtypes import is_float
 
 FORMAT_VERSION = 1
@@ -31,24 +31,28 @@ _START_UP = 30  # seconds that the script may take before it runs the model
 
 
 def write_reproducer(
-    parent: Path, finding: Finding, specimen: Specimen, symptom: Symptom, trials: Trials
+    parent: Path, finding: Finding, submodel: Submodel, symptom: Symptom, predicate: Predicate
 ) -> tuple[Path, str]:
-    """`symptom` is the specimen's own. Returns the folder, and what went wrong in verifying it, if anything."""
-    right = trials.right_values(specimen)
+    """`symptom` is the submodel's own. Returns the folder, and what went wrong in verifying it, if anything."""
+    right = predicate.right_values(submodel)
     with new_folder(parent, finding.op_types) as (folder, stage):
         (data := stage / "test_data_set_0").mkdir(parents=True)
-        onnx.save(_checkable(specimen, right), stage / "model.onnx")
-        inputs = [(value.name, specimen.inputs[value.name or ""]) for value in specimen.region.inputs]
-        for kind, values in (("input", inputs), ("output", zip(specimen.outputs, right or (), strict=False))):
+        onnx.save(_checkable(submodel, right), stage / "model.onnx")
+        inputs = [(value.name, submodel.inputs[value.name or ""]) for value in submodel.region.inputs]
+        for kind, values in (("input", inputs), ("output", zip(submodel.outputs, right or (), strict=False))):
             for number, (name, value) in enumerate(values):
                 convert = numpy_helper.from_list if isinstance(value, list) else numpy_helper.from_array
                 (data / f"{kind}_{number}.pb").write_bytes(convert(value, name).SerializeToString())
-        script = _script(trials.suspect, trials.cure, _worst(specimen, symptom, right, trials.suspect))
+        script = _script(
+            predicate.faulty_backend,
+            predicate.cure,
+            _worst(submodel, symptom, right, predicate.faulty_backend),
+        )
         (stage / "reproduce.py").write_text(script, encoding="utf-8")
         (stage / "README.md").write_text(
-            _readme(finding, specimen, symptom, trials.suspect), encoding="utf-8"
+            _readme(finding, submodel, symptom, predicate.faulty_backend), encoding="utf-8"
         )
-        problem = _verify(stage / "reproduce.py", trials)
+        problem = _verify(stage / "reproduce.py", predicate)
     return folder, problem
 
 
@@ -62,17 +66,17 @@ def new_folder(parent: Path, op_types: Sequence[str]) -> Iterator[tuple[Path, Pa
         yield folder, stage
 
 
-def _checkable(specimen: Specimen, right: Sequence[Value] | None) -> onnx.ModelProto:
+def _checkable(submodel: Submodel, right: Sequence[Value] | None) -> onnx.ModelProto:
     """onnx.checker wants a type and a rank for every input and output, and runtimes reject unknown domains."""
-    proto = specimen.proto()
-    values = {**specimen.inputs, **dict(zip(specimen.outputs, right or (), strict=False))}
+    proto = submodel.proto()
+    values = {**submodel.inputs, **dict(zip(submodel.outputs, right or (), strict=False))}
     for info in (*proto.graph.input, *proto.graph.output):
         value, tensor = values.get(info.name), info.type.tensor_type
         if isinstance(value, np.ndarray) and not tensor.HasField("shape"):
             tensor.elem_type = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
             tensor.shape.SetInParent()
             tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in value.shape)
-    used = {"", *(node.domain for node in specimen.nodes)}
+    used = {"", *(node.domain for node in submodel.nodes)}
     opsets = [
         opset for opset in proto.opset_import if opset.domain in used or opset.domain == "com.microsoft"
     ]
@@ -82,14 +86,14 @@ def _checkable(specimen: Specimen, right: Sequence[Value] | None) -> onnx.ModelP
 
 
 def _worst(
-    specimen: Specimen, symptom: Symptom, right: Sequence[Value] | None, suspect: Worker
+    submodel: Submodel, symptom: Symptom, right: Sequence[Value] | None, backend: Worker
 ) -> tuple[int, tuple[int, ...], float | None] | None:
     if right is None or symptom.kind not in ("value", "special"):
         return None
-    [wrong] = run_region([suspect], specimen.region, specimen.inputs)
+    [wrong] = run_region([backend], submodel.region, submodel.inputs)
     if not isinstance(wrong, Outputs):
         return None
-    number = specimen.outputs.index(symptom.output) if symptom.output in specimen.outputs else 0
+    number = submodel.outputs.index(symptom.output) if symptom.output in submodel.outputs else 0
     got, wanted = np.asarray(wrong.values[number]), np.asarray(right[number])
     if got.shape != wanted.shape or not got.size:
         return None
@@ -108,15 +112,15 @@ def _worst(
     return number, index, float(error[index] / 2 if np.isfinite(error[index]) else sys.float_info.max)
 
 
-def _script(suspect: Worker, cure: Mapping[str, str], worst: object) -> str:
-    templates, name = files(__package__) / "templates", suspect.spec.name
-    runner = name if name in ("openvino-runtime", "onnx-reference") else "ort" if suspect.is_ort else "other"
+def _script(backend: Worker, cure: Mapping[str, str], worst: object) -> str:
+    templates, name = files(__package__) / "templates", backend.spec.name
+    runner = name if name in ("openvino-runtime", "onnx-reference") else "ort" if backend.is_ort else "other"
     settings = {
         "backend": name,
-        "options": suspect.options,
+        "options": backend.options,
         "workaround": dict(cure),
-        "libraries": suspect.libraries,
-        "timeout": suspect.timeout + 5,  # it includes importing the runtime
+        "libraries": backend.libraries,
+        "timeout": backend.timeout + 5,  # it includes importing the runtime
         "worst": worst,
     }
     return Template((templates / "reproduce.txt").read_text()).substitute(
@@ -126,17 +130,17 @@ def _script(suspect: Worker, cure: Mapping[str, str], worst: object) -> str:
     )
 
 
-def _verify(script: Path, trials: Trials) -> str:
-    suspect = trials.suspect
+def _verify(script: Path, predicate: Predicate) -> str:
+    backend = predicate.faulty_backend
 
     def run(*options: str) -> subprocess.CompletedProcess[str]:
-        command = [suspect.python or sys.executable, "-B", str(script), *options]
+        command = [backend.python or sys.executable, "-B", str(script), *options]
         return subprocess.run(
             command,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=suspect.timeout + _START_UP,
+            timeout=backend.timeout + _START_UP,
             check=False,
         )
 
@@ -147,13 +151,13 @@ def _verify(script: Path, trials: Trials) -> str:
     last_line = "".join(done.stderr.strip().splitlines()[-1:])
     if not done.returncode:
         return "the reproducer does not show the fault in a new process"
-    wrong_result = trials.symptom.kind not in ("error", "crash", "timeout")
+    wrong_result = predicate.symptom.kind not in ("error", "crash", "timeout")
     if "ModuleNotFoundError" in last_line or (wrong_result and "FAULT" not in last_line):
         return f"the reproducer could not be verified: {last_line}"
     return ""
 
 
-def _readme(finding: Finding, specimen: Specimen, symptom: Symptom, suspect: Worker) -> str:
+def _readme(finding: Finding, submodel: Submodel, symptom: Symptom, backend: Worker) -> str:
     worst = symptom.worst
     facts = [
         f"symptom:    {symptom.message}",
@@ -162,17 +166,17 @@ def _readme(finding: Finding, specimen: Specimen, symptom: Symptom, suspect: Wor
         *([f"workaround: {finding.workaround['python']}"] if finding.workaround else []),
     ]
     system = [
-        f"backend:  {suspect.spec.storable()}",
-        *(f"{package}: {version}" for package, version in suspect.versions.items()),
-        f"opset:    {specimen.opsets.get('')}",
+        f"backend:  {backend.spec.storable()}",
+        *(f"{package}: {version}" for package, version in backend.versions.items()),
+        f"opset:    {submodel.opsets.get('')}",
         f"system:   {platform.platform()}, Python {platform.python_version()}",
         f"hardware: {_processor()}, {os.cpu_count()} cores",
     ]
     ops = ", ".join(re.sub(r"\W", "", op_type) for op_type in dict.fromkeys(finding.op_types))
     # Indented blocks: nothing that a model or a runtime says can end one, as it could a fence.
     sections = {
-        f"# {ops[:80]}: {symptom.kind} fault on {suspect.spec.name}": facts,
-        "## Model": excerpt(specimen).splitlines(),
+        f"# {ops[:80]}: {symptom.kind} fault on {backend.spec.name}": facts,
+        "## Model": excerpt(submodel).splitlines(),
         "## To reproduce\n\n`test_data_set_0` has the inputs and the right outputs. The script exits non-zero "
         "while the fault is there.": ["python reproduce.py"],
         "## Environment": system,

@@ -9,13 +9,22 @@ from collections.abc import Iterable, Iterator, Set
 import onnx_ir as ir
 
 from onnxcheck.graph.region import foldable, is_constant
-from onnxcheck.rewriter.kinds import can_cross
 
 #: The most nodes that one fusion is taken to replace. An unfused attention block has about 30.
 FUSION_LIMIT = 40
 #: The most nodes in a region where the optimiser is opaque: a MatMul, its bias and a layer norm fit.
 OPAQUE_LIMIT = 16
 
+_CANNOT_CROSS = {
+    "UNDEFINED",
+    "COMPLEX64",
+    "COMPLEX128",
+    "FLOAT8E8M0",
+    "INT2",
+    "UINT2",
+    "FLOAT6E2M3",
+    "FLOAT6E3M2",
+}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "QLinearConv", "ConvInteger", "FusedConv"}
 # A fusion starts at one of these...
 _ANCHORS = _CONVOLUTIONS | {
@@ -110,3 +119,8 @@ def _bound(nodes: list[ir.Node], roots: Set[ir.Node]) -> set[ir.Node]:
         for owner in mine:
             sizes[owner] = sizes.get(owner, 0) + 1
     return added
+
+
+def can_cross(value: ir.Value) -> bool:
+    """Whether ONNX Runtime can hand the value to a custom op, or take it from one."""
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.name not in _CANNOT_CROSS

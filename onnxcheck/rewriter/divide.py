@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
+from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.errors import InputError
 from onnxcheck.graph.plan import Plan, Role, Step
-from onnxcheck.graph.region import Region, is_constant, name_of, operands, subgraphs
-from onnxcheck.rewriter.cuts import choose_cuts, cone, is_used
-from onnxcheck.rewriter.kinds import can_cross, is_random, kernel_of
+from onnxcheck.graph.region import Region, is_constant, is_random, name_of, operands, subgraphs
+from onnxcheck.rewriter.cuts import can_cross, choose_cuts, cone, is_used
 
 
 @dataclass(frozen=True)

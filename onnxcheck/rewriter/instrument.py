@@ -15,8 +15,8 @@ from onnxcheck.graph.load import Loaded, load
 from onnxcheck.graph.outline import outline, with_weights
 from onnxcheck.graph.plan import Plan, Role, Step
 from onnxcheck.graph.region import Region, attribute_values, name_of
-from onnxcheck.graph.run_on import FORMAT_VERSION, METADATA_KEY, decode_region, encode_region
 from onnxcheck.graph.save import declare
+from onnxcheck.rewriter.stored_region import FORMAT_VERSION, METADATA_KEY, decode_region, encode_region
 
 Tolerance = Annotated[float, msgspec.Meta(ge=0)] | None
 

@@ -9,12 +9,12 @@ from onnxcheck import defaults
 from onnxcheck.backends.program import WholeModel
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
+from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.errors import InputError
 from onnxcheck.graph.infer import adopt_types, infer, untyped
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.outline import graphs_in
 from onnxcheck.graph.region import attribute_values
-from onnxcheck.rewriter.kinds import kernel_of
 
 
 def settle_types(loaded: Loaded, libraries: Sequence[str] = ()) -> None:

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import onnxcheck
-from onnxcheck.jobs.range_coders import first_symbol_lost
+from onnxcheck.jobs.check.range_coders import first_symbol_lost
 
 MODELS = Path(__file__).parents[2] / "models"
 FLOAT, INTEGER = ((MODELS / f"codec_{kind}.onnxtxt").read_text() for kind in ("float", "integer"))

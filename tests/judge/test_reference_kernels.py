@@ -9,7 +9,7 @@ from custom_op_support import session, vectors
 
 from onnxcheck.custom_ops.pooling import quantized_avg_pool
 from onnxcheck.graph.region import Region
-from onnxcheck.judge.verdict import Policy, judge_region
+from onnxcheck.judge.values import Policy, judge_region
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "com.microsoft.nchwc": 1]>'
 RANDOM = np.random.default_rng(0)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from onnxcheck.judge.screen import distance
+from onnxcheck.numerics.distance import distance
 
 
 @pytest.mark.parametrize("size", [1e-300, 1.0, 1e300])

@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 from onnxcheck.graph.region import Region
-from onnxcheck.judge.verdict import Policy, judge_region
+from onnxcheck.judge.values import Policy, judge_region
 from onnxcheck.oracle import slicing
 
 

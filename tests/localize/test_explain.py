@@ -9,7 +9,7 @@ import pytest
 from helpers import DATA, ROOT, live_case, model, real_model, statuses
 
 import onnxcheck
-from onnxcheck.localize.trial import Trials
+from onnxcheck.localize.predicate import Predicate
 
 FAULTS = sorted(
     path.parent.name
@@ -76,7 +76,7 @@ def test_a_flaky_fault_is_called_flaky():
 
 def test_a_cure_by_chance_is_not_claimed(monkeypatch):
     answers = iter([True])
-    monkeypatch.setattr(Trials, "is_cured", lambda *_: next(answers, False))
+    monkeypatch.setattr(Predicate, "is_cured", lambda *_: next(answers, False))
     folder, _ = live_case("layernorm-fourth-power")
     [finding] = onnxcheck.check(folder / "model.onnx", folder / "inputs.npz").findings
     assert (finding.optimizers, finding.workaround) == ([], {})

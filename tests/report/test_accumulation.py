@@ -3,7 +3,7 @@ import pytest
 from helpers import model
 
 import onnxcheck
-from onnxcheck.jobs.accumulation import sketch
+from onnxcheck.jobs.check.accumulation import sketch
 
 CHAIN = model("(float[64,64] x) => (float[64,64] y)", "a = Neg (x) b = Abs (a) c = Mul (b, b) y = Sqrt (c)")
 

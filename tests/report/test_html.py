@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, cli, model, unavailable
 from report_samples import HOSTILE_NAMES, failing, named, node, report_of
 
-from onnxcheck.findings import CaseResult, Site
+from onnxcheck.findings import CaseResult, SiteResult
 from onnxcheck.report import html
 from onnxcheck.report.words import printable
 
@@ -161,7 +161,7 @@ def test_one_node_of_6000_can_be_found_in_the_chart_and_the_table(visit):
 
 def test_sites_keep_their_rank_and_show_their_share(visit):
     impacts = {"overflows": None, "worst": 0.08, "slight": 0.02, "exact": 0.0}
-    sites = [Site(nodes=[name, "bias"], local_error=0.01, impact=x) for name, x in impacts.items()]
+    sites = [SiteResult(nodes=[name, "bias"], local_error=0.01, impact=x) for name, x in impacts.items()]
     page = visit(report_of([node("a")], job="compare", sites=sites))
     assert names(page, "sites") == [f"{name}, bias" for name in impacts]
     cells = page.locator("#sites .impact")

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 import onnxcheck
 from onnxcheck.graph.infer import infer
 from onnxcheck.graph.load import load
-from onnxcheck.graph.run_on import decode_region
 from onnxcheck.rewriter.cuts import FUSION_LIMIT, OPAQUE_LIMIT
 from onnxcheck.rewriter.divide import Selection, divide
 from onnxcheck.rewriter.instrument import restore
+from onnxcheck.rewriter.stored_region import decode_region
 
 CNN = ROOT / "models" / "tiny_cnn.onnxtxt"
 

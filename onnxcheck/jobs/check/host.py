@@ -1,0 +1,107 @@
+"""Runs an instrumented model in ONNX Runtime, and calls back for each step."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import onnx
+import onnxruntime as ort
+from onnx_ir import serde
+
+from onnxcheck.backends import ort_values
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.worker import one_line
+from onnxcheck.custom_ops.library import library_path
+from onnxcheck.errors import InputError
+from onnxcheck.graph.outline import graphs_in
+from onnxcheck.graph.plan import Plan, Step
+from onnxcheck.graph.region import is_constant, name_of
+from onnxcheck.jobs.check.run_on import Call, Result, state
+from onnxcheck.numerics.dtypes import Array
+
+#: Runs a step. The inputs are valid only during the call.
+Visit = Callable[[Step, dict[str, Value]], Result]
+
+
+class HostError(Exception):
+    """A node that runs in the hosting session, such as a Loop, rejected its inputs."""
+
+
+class Host:
+    def __init__(self, plan: Plan, instrumented: onnx.ModelProto, libraries: Sequence[str] = ()) -> None:
+        """Takes over `instrumented`, the outline of the plan's instrumented model."""
+        self.plan = plan
+        _fill_weights(instrumented, plan)
+        settings = ort.SessionOptions()
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.log_severity_level, settings.intra_op_num_threads = 4, 1
+        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = settings.enable_mem_reuse = False
+        # Of the nodes that are ready, this order takes the first: the model's own, where tensors die soonest.
+        settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        try:
+            for library in (library_path(), *libraries):
+                settings.register_custom_ops_library(library)
+            self._session = ort.InferenceSession(
+                instrumented.SerializeToString(),
+                settings,
+                providers=["CPUExecutionProvider"],
+                enable_fallback=False,
+            )
+        except Exception as error:
+            raise InputError(_refusal(one_line(str(error)))) from error
+
+    def run(self, feeds: Mapping[str, Value], visit: Visit, interrupt: Callable[[], None]) -> list[Value]:
+        """What `visit` raises ends the run and is raised here. On Ctrl-C, `interrupt` must unblock `visit`."""
+        raised: list[BaseException] = []
+
+        def handler(call: Call, inputs: Sequence[Array]) -> Result:
+            step = self.plan.steps[call.index]
+            try:
+                if raised:
+                    raise raised[0]
+                return visit(
+                    step, {name_of(x): array for x, array in zip(step.region.inputs, inputs, strict=False)}
+                )
+            except BaseException as error:
+                raised.append(error)
+                raise
+
+        def host() -> list[Value]:
+            state.handler = handler
+            try:
+                return ort_values.run(self._session, feeds)
+            except Exception as error:
+                raise (raised[0] if raised else HostError(one_line(str(error)))) from None
+
+        # On a thread of its own, so that Ctrl-C arrives here and not inside a callback from C.
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                return pool.submit(host).result()
+            except (KeyboardInterrupt, SystemExit) as error:
+                raised.append(error)
+                interrupt()
+                raise
+
+
+def _refusal(message: str) -> str:
+    runtime = f"onnxruntime {ort.__version__}"
+    if opsets := re.search(r"Opset (\d+) is under development.*domain (\S+) is till opset (\d+)", message):
+        used, domain, latest = opsets.groups()
+        return f"its {domain} opset {used} is newer than {runtime} runs; export it at opset {latest} or below"
+    return f"{runtime} cannot load it: {message}"
+
+
+def _fill_weights(proto: onnx.ModelProto, plan: Plan) -> None:
+    """Workers get their weights from the plan, so the host holds only those that its own nodes read."""
+    hosted = {value for node in plan.hosted() for value in node.inputs}
+    values = {name: value for graph in plan.model.graphs() for name, value in graph.initializers.items()}
+    for graph in graphs_in(proto.graph):
+        for tensor in graph.initializer:
+            value = values[tensor.name]
+            if tensor.data_location == onnx.TensorProto.EXTERNAL and value.const_value is not None:
+                tensor.Clear()
+                if value in hosted or value.is_graph_output() or not is_constant(value):
+                    serde.serialize_tensor_into(tensor, value.const_value)
+                else:
+                    tensor.data_type, tensor.dims[:] = value.const_value.dtype, [0]
+                tensor.name = name_of(value)

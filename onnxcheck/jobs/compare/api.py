@@ -1,0 +1,73 @@
+"""`compare`. As the other jobs do, it starts its workers first and imports the rest after."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from onnxcheck import defaults
+from onnxcheck.errors import InputError
+from onnxcheck.files import StrPath
+from onnxcheck.findings import Report
+from onnxcheck.jobs.settings import Progress, Settings, listed
+
+if TYPE_CHECKING:
+    from onnxcheck.graph.load import ModelSource
+    from onnxcheck.inputs.samples import InputSource
+
+
+def compare(
+    original: ModelSource,
+    converted: ModelSource,
+    inputs: InputSource = None,
+    *,
+    candidate: str = defaults.REFERENCE,
+    reference: str = defaults.REFERENCE,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    seed: int = 0,
+    names: Mapping[str, str] | None = None,
+    outputs: Sequence[str] = (),
+    mask: str | None = None,
+    max_error: float | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    fail_fast: bool = False,
+    timeout: float = defaults.TIMEOUT,
+    custom_ops: Sequence[StrPath] = (),
+    progress: Progress | None = None,
+) -> Report:
+    """Says whether a converted model is still the same model, and where it lost accuracy.
+
+    The arguments are the options of `onnxcheck compare`, with `names` for `--map`. Inputs, outputs and nodes
+    go by their names in the original. Raises `InputError` for bad input.
+    """
+    started = time.monotonic()
+    if max_error is not None and not 0 <= max_error < math.inf:
+        raise InputError(f"--max-error {max_error}: must be a finite number, 0 or more")
+    settings = Settings(
+        atol=atol, rtol=rtol, fail_fast=fail_fast, timeout=timeout, custom_ops=custom_ops, progress=progress
+    )
+    with settings.workers(reference, candidate) as workers:
+        from onnxcheck.align.signature import Signature
+        from onnxcheck.backends.pair import Pair
+        from onnxcheck.graph.infer import infer
+        from onnxcheck.graph.load import load
+        from onnxcheck.inputs.samples import gather_samples
+        from onnxcheck.jobs.compare.goal import Goal
+        from onnxcheck.jobs.compare.runner import Comparison
+
+        settings.tell("loading")
+        ours, theirs = load(original), load(converted)
+        infer(ours.model)
+        infer(theirs.model)
+        graph = ours.model.graph
+        signature = Signature(graph, theirs.model.graph, names or {})
+        goal = Goal.of(graph, listed(outputs), mask, max_error)
+        if not inputs:
+            dims = {**signature.fixed_dims(), **(dims or {})}
+            shapes = {**signature.fixed_shapes(), **(shapes or {})}
+        samples = gather_samples(ours.model, inputs, dims=dims, shapes=shapes, seed=seed)
+        return Comparison(ours, theirs, signature, goal, Pair(*workers), settings).run(samples, started)

@@ -1,0 +1,61 @@
+"""The error that the user cares about: in which outputs, at which positions, and how much is too much."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.backends.base import Value
+from onnxcheck.errors import InputError
+from onnxcheck.graph.region import name_of
+from onnxcheck.inputs.signature import listed, show
+from onnxcheck.numerics.distance import distance
+
+
+@dataclass(frozen=True)
+class Goal:
+    outputs: list[str]
+    mask: str | None  # an input that is zero at the positions to leave out
+    max_error: float | None
+
+    @classmethod
+    def of(cls, graph: ir.Graph, outputs: Sequence[str], mask: str | None, max_error: float | None) -> "Goal":
+        known = [name_of(value) for value in graph.outputs]
+        for name in set(outputs) - set(known):
+            raise InputError(
+                f"--outputs: the original has no output {name!r}; its outputs are {listed(known)}"
+            )
+        inputs = [name_of(value) for value in graph.inputs if not value.is_initializer()]
+        if mask is not None and mask not in inputs:
+            raise InputError(f"--mask: the original has no input {mask!r}; its inputs are {listed(inputs)}")
+        return cls(list(outputs or known), mask, max_error)
+
+
+class Yardstick:
+    """Measures outputs against the original's on one sample."""
+
+    def __init__(self, goal: Goal, right: Mapping[str, Value], feeds: Mapping[str, Value]) -> None:
+        self.right = right
+        self._kept = None if goal.mask is None else np.asarray(feeds[goal.mask]) != 0
+        if self._kept is not None and not any(map(self._is_masked, right.values())):
+            shape = show(self._kept.shape)
+            raise InputError(f"--mask {goal.mask}: no output's shape begins with the mask's, {shape}")
+
+    def errors(self, got: Mapping[str, Value]) -> dict[str, float]:
+        """Infinite for an output that is missing, or has another shape or other NaN and infinities."""
+        return {
+            name: distance(self.masked(right), self.masked(got[name])) if name in got else math.inf
+            for name, right in self.right.items()
+        }
+
+    def error(self, got: Mapping[str, Value]) -> float:
+        return max(self.errors(got).values())
+
+    def masked(self, data: Value) -> Value:
+        return data[self._kept] if self._is_masked(data) else data
+
+    def _is_masked(self, data: Value) -> bool:
+        kept = self._kept
+        return kept is not None and isinstance(data, np.ndarray) and data.shape[: kept.ndim] == kept.shape

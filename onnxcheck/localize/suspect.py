@@ -1,0 +1,35 @@
+"""A fault as it was first seen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from onnxcheck.backends.base import Value
+from onnxcheck.findings import Finding, Symptom
+from onnxcheck.graph.region import Region
+from onnxcheck.localize.pictures import subgraph
+
+
+@dataclass(frozen=True)
+class Suspect:
+    region: Region
+    inputs: Mapping[str, Value] | None  # None where there is nothing to shrink, or no room to keep them
+    symptom: Symptom
+    sample: int = 0
+    #: For a whole model, which no bound fits: the relative difference above which it counts as still there.
+    threshold: float | None = None
+
+    def finding(self, **known: Any) -> Finding:
+        """With nothing more known, the whole region is the culprit."""
+        nodes = [node for node in self.region.nodes if node.op_type != "Constant"]
+        names = [node.name for node in nodes]
+        fields: dict[str, Any] = {
+            "nodes": names,
+            "places": [names],
+            "op_types": [node.op_type for node in nodes],
+            "sample": self.sample,
+            "subgraph": subgraph(self.region, self.inputs or {}),
+        }
+        return Finding(**msgspec.structs.asdict(self.symptom) | fields | known)
