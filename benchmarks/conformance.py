@@ -15,8 +15,8 @@ from measure import ONNXCHECK, median_seconds, seconds, table
 import onnxcheck
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
-from onnxcheck.cases.catalogue import Selection
-from onnxcheck.jobs.conformance.case import Trial
+from onnxcheck.cases.catalogue import CaseSelection
+from onnxcheck.jobs.conformance.case import CaseRun
 
 # onnx's runner on ONNX Runtime, for the cases named as arguments. It prints those that do not pass.
 ONNX_RUNNER = """
@@ -32,7 +32,7 @@ NO_FAULT = {"kernel_shape", "seed", "sorted", "chunk_size", "stash_type", "softm
 
 
 def speed():
-    everything = len(Selection().cases())
+    everything = len(CaseSelection().cases())
     whole = seconds([ONNXCHECK, "conformance"], codes=(0, 1))
     table(
         ["whole sweep", "seconds", "a second"],
@@ -69,15 +69,15 @@ def faults_of(op_type, opset):
 def planted():
     """A fault is caught if a case that passes without it fails with it."""
     by_op, caught, missed = defaultdict(list), defaultdict(int), defaultdict(list)
-    for case in Selection().cases():
+    for case in CaseSelection().cases():
         if onnx.defs.has(case.op_type) and not case.id.startswith("com."):
             by_op[case.op_type].append(case)
     with Worker(Spec.parse("faulty")) as worker:
         for op_type, cases in by_op.items():
-            sound = [x for case in cases if (x := Trial(case, worker)).run().result.status == "pass"]
+            sound = [x for case in cases if (x := CaseRun(case, worker)).run().result.status == "pass"]
             for kind, options in faults_of(op_type, max(x.case.opset for x in sound)) if sound else ():
                 with worker.configured({"op": op_type, **options}):
-                    if any(trial.run().symptom for trial in sound):
+                    if any(each.run().symptom for each in sound):
                         caught[kind] += 1
                     else:
                         missed[kind].append(f"{op_type} {options.get('attribute', '')}".strip())

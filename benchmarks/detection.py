@@ -13,7 +13,7 @@ import onnxcheck
 from onnxcheck.graph.infer import infer
 from onnxcheck.graph.load import load
 from onnxcheck.graph.region import attribute_values
-from onnxcheck.rewriter.divide import Selection, divide
+from onnxcheck.rewriter.divide import NodeSelection, divide
 
 #: See tests/faulty.py. A size is relative: to the damaged elements, or for `truncate` to the largest.
 FAULTS = [
@@ -31,7 +31,7 @@ def rounds_of_victims(path, op_types, *, padded):
     model = load(path).model
     infer(model)
     rounds = {}
-    for step in divide(model, None, Selection()).steps:
+    for step in divide(model, None, NodeSelection()).steps:
         victims = [node for node in step.region.nodes if node.op_type in op_types]
         victims = [node for node in victims if not padded or any(attribute_values(node).get("pads", ()))]
         for turn, node in enumerate(victims):

@@ -1,10 +1,12 @@
 """Writing files whole or not at all."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import MappingProxyType
 
 from onnxcheck.errors import InputError
 
@@ -52,32 +54,33 @@ def scratch_folder() -> Iterator[Path]:
         raise InputError(f"cannot write temporary files (set TMPDIR): {error.strerror or error}") from error
 
 
-_claimed: dict[Path, StrPath] = {}
+# The outputs of the running command, by their resolved paths. Each thread has its own.
+_claimed: ContextVar[Mapping[Path, StrPath]] = ContextVar("claimed", default=MappingProxyType({}))
 
 
 @contextmanager
 def claiming(targets: Iterable[StrPath | None]) -> Iterator[None]:
     """Declares a command's outputs, and refuses before any work is done one that could not be written."""
-    before = dict(_claimed)
+    claimed = dict(_claimed.get())
+    token = _claimed.set(claimed)
     try:
         for target in filter(None, targets):
             resolved = Path(target).resolve()
             folder = next((parent for parent in resolved.parents if parent.exists()), resolved)
-            if resolved in _claimed:
+            if resolved in claimed:
                 raise InputError(f"cannot write {target}: it is also another output of this command")
             if resolved.exists() and not resolved.is_file():
                 raise InputError(f"cannot write {target}: it exists and is not a regular file")
             if not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise InputError(f"cannot write {target}: {folder} is not a writable folder")
-            _claimed[resolved] = target
+            claimed[resolved] = target
         yield
     finally:
-        _claimed.clear()
-        _claimed.update(before)
+        _claimed.reset(token)
 
 
 def protect(inputs: Iterable[StrPath]) -> None:
     """Refuses to go on if a claimed output would replace one of these files."""
     for path in inputs:
-        if Path(path).exists() and (target := _claimed.get(Path(path).resolve())):
+        if Path(path).exists() and (target := _claimed.get().get(Path(path).resolve())):
             raise InputError(f"cannot write {target}: it is also an input of this command")

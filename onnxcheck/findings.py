@@ -43,6 +43,7 @@ class Symptom(Struct, frozen=True, kw_only=True):
     output: str = ""  # the tensor that shows it
     worst: Element | None = None
     relative_error: float | None = None  # L2 norm of the error over that of the right values; never NaN
+    exit_status: str = ""  # of a crash: the name of the signal, or "exit code N"
 
 
 class Vertex(Struct, frozen=True):
@@ -130,7 +131,7 @@ class CaseResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class OutputError(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How far the untouched model's output on the candidate is from the reference's, at worst."""
+    """How far the whole model's output on the candidate is from the reference's, at worst."""
 
     output: str
     # One of the two is given, unless shapes, types or non-finite values differ.
@@ -149,12 +150,13 @@ class Report(Struct, kw_only=True):
     remedy: Remedy | None = None  # of `compare`
     cases: list[CaseResult] = []  # of `conformance`
     not_checked: list[str] = []  # beyond what the statuses of the nodes say
+    next_steps: list[str] = []  # of an inconclusive verdict: what stands in the way of a pass, and what to do
     end_to_end: list[OutputError] = []
     model: str = ""
     converted: str = ""  # of `compare`, where `model` is the original
     reference: str = ""
     candidate: str = ""
-    samples: int = 1
+    samples: int = 1  # those that ran; after an interrupt, those that finished
     generated: list[str] = []  # one line for each generated input
     versions: dict[str, dict[str, str]] = {}  # of "onnxcheck", "reference" and "candidate"
     seconds: float = 0.0

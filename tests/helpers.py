@@ -13,8 +13,9 @@ import onnxruntime as ort
 import pytest
 
 import onnxcheck
+from onnxcheck.backends.outcome import Outputs
 from onnxcheck.backends.spec import Spec
-from onnxcheck.backends.worker import Job, Outputs, Worker
+from onnxcheck.backends.worker import Job, Worker
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"

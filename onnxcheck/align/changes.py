@@ -1,188 +1,229 @@
-"""Says in words how the two sides of a site differ: in an op, an attribute or a weight."""
+"""Says how the two sides of a site differ: in an op, an attribute or a weight."""
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.serde import deserialize_attribute
 
+from onnxcheck import thresholds
+from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.control_flow import own_name
-from onnxcheck.align.matching import same_attribute, same_op
-from onnxcheck.align.trace import Trace, draws, same_distribution
-from onnxcheck.align.walk import CONVERTERS, Site, Walk
+from onnxcheck.align.narrowing import CONVERTERS
+from onnxcheck.align.sameness import draws, same_attribute, same_distribution, same_op
+from onnxcheck.align.trace import Trace
 from onnxcheck.backends.base import Value
-from onnxcheck.graph.region import Region
 from onnxcheck.numerics.distance import distance, identical, inner
 from onnxcheck.numerics.dtypes import Array, is_float
 
-_MOST_OPS = 6
-_MOST_ELEMENTS = 4  # of a constant that is shown by value
-_UNITS, _QUANTIZED = 4, 0.25  # relative differences in a weight that its new type may explain
+_SHOWN_OPS = 6
+_SHOWN_ELEMENTS = 4  # a constant of up to this many is shown by value, and a larger one is a weight
 
 
-def changes(walk: Walk, site: Site) -> list[str]:
-    ours, theirs = (
-        _working(walk.original, site.original, site),
-        _working(walk.converted, site.converted, site),
-    )
-    lines = list(settings_changed(walk, site))
-    gone, new = (
-        Counter(x.op_type for x in one) - Counter(x.op_type for x in other)
-        for one, other in ((ours, theirs), (theirs, ours))
-    )
-    if gone and new and not site.narrowed.is_quantized:
-        lines.append(f"{_listed(gone)} became {_listed(new)}")
-    elif gone and not new:
-        hosts = Counter(node.op_type for node in theirs if _has_new_constants(walk, node, ours))
-        lines.append(f"{_listed(gone)} was {f'folded wrongly into {_listed(hosts)}' if hosts else 'dropped'}")
-    elif new and not gone:
-        lines.append(f"{_listed(new)} was added")
-    if not lines and len(ours) == len(theirs) == 1:
-        read = [walk.twins[x].original for x in walk.converted.variables(theirs[0]) if x in walk.twins]
-        if read and read != (wanted := walk.original.variables(ours[0])):
-            lines.append(f"it reads {_names(read)} in place of {_names(wanted)}")
-        elif same_op(ours[0], theirs[0]):
-            was, now = (side.opsets[ours[0].domain] for side in (site.original, site.converted))
-            lines += [f"the opset is {now}, and was {was}"] * (was != now)
-    return lines
+class Change(NamedTuple):
+    """One difference between the original's nodes and the converted ones."""
+
+    kind: Literal["op", "attribute", "constant", "weight", "operand", "opset"]
+    description: str
 
 
-def settings_changed(walk: Walk, site: Site) -> Iterator[str]:
-    """Attributes and constants. Constants count only where the ops are the same: a fusion rewrites them."""
-    ours, theirs = (
-        _working(walk.original, site.original, site),
-        _working(walk.converted, site.converted, site),
-    )
-    alike = [node.op_type for node in ours] == [node.op_type for node in theirs]
-    if alike:
-        couples = list(zip(ours, theirs, strict=True))
+def changes(alignment: Alignment, site: Site) -> list[Change]:
+    """Returns what the conversion changed in a site, settings first."""
+    before, after = _working_nodes(alignment, site)
+    found = [*settings_changed(alignment, site), *_ops_changed(alignment, site, before, after)]
+    if not found and len(before) == len(after) == 1:
+        return list(_surroundings_changed(alignment, site, before[0], after[0]))
+    return found
+
+
+def settings_changed(alignment: Alignment, site: Site) -> Iterator[Change]:
+    """Yields the attributes and constants that differ.
+
+    Constants count only where the ops are the same, since a fusion rewrites them.
+    """
+    before, after = _working_nodes(alignment, site)
+    same_ops = [node.op_type for node in before] == [node.op_type for node in after]
+    couples = zip(before, after, strict=True) if same_ops else _couples_by_op(before, after)
+    if site.narrowed.is_quantized:
+        explained = thresholds.QUANTIZED_WEIGHT_MAX_GAP
     else:
-        same = {one: [x for x in theirs if x.op_type.endswith(one.op_type)] for one in ours}
-        once = Counter(node.op_type for node in ours)
-        couples = [(one, found[0]) for one, found in same.items() if len(found) == once[one.op_type] == 1]
-    narrowed = site.narrowed
-    least = _QUANTIZED if narrowed.is_quantized else _UNITS * narrowed.unit
-    for one, other in couples:
-        yield from _attributes_changed(walk, one, other, ("to", "value") if narrowed else ())
-        yield from _constants_changed(walk, one, other, least) if alike else ()
+        explained = thresholds.NARROW_FLOAT_SITE_UNITS * site.narrowed.unit
+    for original, converted in couples:
+        yield from _attributes_changed(
+            alignment, original, converted, ("to", "value") if site.narrowed else ()
+        )
+        if same_ops:
+            yield from _constants_changed(alignment, original, converted, explained)
 
 
-def draw_changed(walk: Walk, site: Site) -> list[str]:
-    """For a site whose last converted node is random, so that only its settings can be compared."""
-    ours, theirs = site.original.nodes[-1], site.converted.nodes[-1]
-    if not same_distribution(ours, theirs):
-        return [f"{ours.op_type} became {theirs.op_type}"]
-    if not draws(ours):
-        return [f"{ours.op_type} became random"]
+def draw_changed(alignment: Alignment, site: Site) -> list[Change]:
+    """Returns what changed in a site that ends in a random node, of which only the settings can be compared."""
+    original, converted = site.original.nodes[-1], site.converted.nodes[-1]
+    if not same_distribution(original, converted):
+        return [Change("op", f"{original.op_type} became {converted.op_type}")]
+    if not draws(original):
+        return [Change("op", f"{original.op_type} became random")]
     return [
-        *_attributes_changed(walk, ours, theirs, ("seed", "dtype", "shape")),
-        *_constants_changed(walk, ours, theirs, 0),
+        *_attributes_changed(alignment, original, converted, ("seed", "dtype", "shape")),
+        *_constants_changed(alignment, original, converted, 0),
     ]
 
 
-def _attributes_changed(
-    walk: Walk, ours: ir.Node, theirs: ir.Node, ignored: tuple[str, ...]
-) -> Iterator[str]:
-    before, after = _with_defaults(walk.original, ours), _with_defaults(walk.converted, theirs)
-    # Another op has attributes of its own, and its defaults may be unknown.
-    names = (
-        before.keys() | after.keys()
-        if same_op(ours, theirs)
-        else {*ours.attributes, *before.keys() & after.keys()}
+def gain(right: Array, got: Array) -> float | None:
+    """Returns the factor between two tensors, if that is nearly all that parts them."""
+    right, got = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (right, got))
+    power = inner(right, right)
+    if not power:
+        return None
+    factor = inner(right, got) / power
+    remainder = distance(factor * right, got) * abs(factor)
+    return factor if remainder < thresholds.FACTOR_MAX_REMAINDER * abs(factor - 1) else None
+
+
+def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], list[ir.Node]]:
+    """Returns the nodes that do a site's work in each model, without those that only narrow a type."""
+    skipped = ("Identity", *(CONVERTERS if site.narrowed else ()))
+    before, after = (
+        [node for node in region.nodes if node not in trace.graph.folded and node.op_type not in skipped]
+        for trace, region in ((alignment.original, site.original), (alignment.converted, site.converted))
     )
+    return before, after
+
+
+def _couples_by_op(before: list[ir.Node], after: list[ir.Node]) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """Pairs the nodes whose op occurs once on each side. QLinearConv and FusedConv count as Conv."""
+    counts = Counter(node.op_type for node in before)
+    for original in before:
+        alike = [node for node in after if node.op_type.endswith(original.op_type)]
+        if len(alike) == counts[original.op_type] == 1:
+            yield original, alike[0]
+
+
+def _ops_changed(
+    alignment: Alignment, site: Site, before: list[ir.Node], after: list[ir.Node]
+) -> Iterator[Change]:
+    ops_before, ops_after = (Counter(node.op_type for node in nodes) for nodes in (before, after))
+    gone, new = ops_before - ops_after, ops_after - ops_before
+    if gone and new and not site.narrowed.is_quantized:
+        yield Change("op", f"{_listed(gone)} became {_listed(new)}")
+    elif gone and not new:
+        hosts = Counter(node.op_type for node in after if _has_new_constants(alignment, node, before))
+        fate = f"folded wrongly into {_listed(hosts)}" if hosts else "dropped"
+        yield Change("op", f"{_listed(gone)} was {fate}")
+    elif new and not gone:
+        yield Change("op", f"{_listed(new)} was added")
+
+
+def _surroundings_changed(
+    alignment: Alignment, site: Site, original: ir.Node, converted: ir.Node
+) -> Iterator[Change]:
+    """Yields what differs around two nodes with the same settings: what they read, or their opset."""
+    paired = [x for x in alignment.converted.graph.variables(converted) if x in alignment.twins]
+    read = [alignment.twins[value].original for value in paired]
+    wanted = alignment.original.graph.variables(original)
+    if read and read != wanted:
+        yield Change("operand", f"it reads {_names(read)} in place of {_names(wanted)}")
+    elif same_op(original, converted):
+        was, now = (region.opsets[original.domain] for region in (site.original, site.converted))
+        if was != now:
+            yield Change("opset", f"the opset is {now}, and was {was}")
+
+
+def _attributes_changed(
+    alignment: Alignment, original: ir.Node, converted: ir.Node, ignored: tuple[str, ...]
+) -> Iterator[Change]:
+    before, after = (
+        _with_defaults(alignment.original, original),
+        _with_defaults(alignment.converted, converted),
+    )
+    if same_op(original, converted):
+        names = before.keys() | after.keys()
+    else:  # another op has attributes of its own, and its defaults may be unknown
+        names = {*original.attributes, *before.keys() & after.keys()}
     for name in sorted(names - set(ignored)):
         was, now = before.get(name), after.get(name)
         if was and now and (was.type == ir.AttributeType.GRAPH or same_attribute(was, now)):
             continue
-        if (was and now) or name in ours.attributes or name in theirs.attributes:
-            yield f"{ours.op_type}'s {name} is {_attribute(now)}, and was {_attribute(was)}"
+        if (was and now) or name in original.attributes or name in converted.attributes:
+            yield Change("attribute", f"{original.op_type}'s {name} is {_shown(now)}, and was {_shown(was)}")
 
 
 def _with_defaults(trace: Trace, node: ir.Node) -> dict[str, ir.Attr]:
-    """Optimisers write defaults out, which changes nothing."""
-    key = node.op_type, trace.opsets[node.domain], node.domain
+    """Returns a node's attributes with their defaults, since optimisers write those out to no effect."""
+    key = node.op_type, trace.graph.opsets[node.domain], node.domain
     declared = onnx.defs.get_schema(*key).attributes if onnx.defs.has(*key) else {}
     defaults = {name: x.default_value for name, x in declared.items() if x.default_value.type}
     return {name: deserialize_attribute(x) for name, x in defaults.items()} | dict(node.attributes)
 
 
-def _constants_changed(walk: Walk, ours: ir.Node, theirs: ir.Node, least: float) -> Iterator[str]:
-    for was, now in zip(ours.inputs, theirs.inputs, strict=False):
-        if not (was and now and walk.original.is_fixed(was) and walk.converted.is_fixed(now)):
+def _constants_changed(
+    alignment: Alignment, original: ir.Node, converted: ir.Node, explained: float
+) -> Iterator[Change]:
+    """Yields the constants that differ by more than the gap `explained`."""
+    for was, now in zip(original.inputs, converted.inputs, strict=False):
+        if not (
+            was and now and alignment.original.graph.is_fixed(was) and alignment.converted.graph.is_fixed(now)
+        ):
             continue
-        if change := _constant_changed(walk.original[was], walk.converted[now], least):
-            named = f" {own_name(was)!r}" if np.size(walk.original[was]) > _MOST_ELEMENTS else ""
-            yield f"{ours.op_type}'s {'weight' if named else 'constant'}{named} {change}"
+        data = alignment.original[was]
+        difference = _difference(data, alignment.converted[now], explained)
+        if difference and np.size(data) > _SHOWN_ELEMENTS:
+            yield Change("weight", f"{original.op_type}'s weight {own_name(was)!r} {difference}")
+        elif difference:
+            yield Change("constant", f"{original.op_type}'s constant {difference}")
 
 
-def gain(right: Array, got: Array) -> float | None:
-    """The factor between two tensors, if that is nearly all that parts them."""
-    right, got = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (right, got))
-    if not (power := inner(right, right)):
-        return None
-    factor = inner(right, got) / power
-    return factor if distance(factor * right, got) * abs(factor) < abs(factor - 1) / 4 else None
-
-
-def _working(trace: Trace, region: Region, site: Site) -> list[ir.Node]:
-    """The nodes that do the site's work, without those that only change a type to save precision."""
-    skipped = ("Identity", *(CONVERTERS if site.narrowed else ()))
-    return [node for node in region.nodes if node not in trace.folded and node.op_type not in skipped]
-
-
-def _has_new_constants(walk: Walk, node: ir.Node, originals: list[ir.Node]) -> bool:
-    """Whether the node has a constant that no original node of its op had, beyond a change of type."""
+def _has_new_constants(alignment: Alignment, node: ir.Node, originals: list[ir.Node]) -> bool:
+    """Tells whether a node has a constant that no original node of its op had, beyond a change of type."""
+    original, converted = alignment.original, alignment.converted
     before = [x for one in originals if one.op_type == node.op_type for x in one.inputs]
-    known = [walk.original[x] for x in before if x and walk.original.is_fixed(x)]
-    return any(
-        all(_constant_changed(was, walk.converted[x], 0) for was in known)
-        for x in node.inputs
-        if x and walk.converted.is_fixed(x)
-    )
+    known = [original[x] for x in before if x and original.graph.is_fixed(x)]
+    own = (converted[x] for x in node.inputs if x and converted.graph.is_fixed(x))
+    return any(all(_difference(was, now, 0) for was in known) for now in own)
 
 
 @np.errstate(all="ignore")
-def _constant_changed(was: Value, now: Value, least: float) -> str:
+def _difference(was: Value, now: Value, explained: float) -> str:
+    """Describes how a constant changed, or returns "" if it did not."""
     if not (isinstance(was, np.ndarray) and isinstance(now, np.ndarray)):
         return ""
     now = now.astype(was.dtype) if is_float(was.dtype) and is_float(now.dtype) else now
-    if identical(was, now) or (least and distance(was, now) <= least):
+    if identical(was, now) or (explained and distance(was, now) <= explained):
         return ""
-    if max(was.size, now.size) <= _MOST_ELEMENTS:
+    if max(was.size, now.size) <= _SHOWN_ELEMENTS:
         return f"is {', '.join(map(str, now.flat))}, and was {', '.join(map(str, was.flat))}"
     if was.shape != now.shape:
         return f"has the shape {list(now.shape)}, and had {list(was.shape)}"
-    if len(places := np.argwhere(was != now)[:2]) == 1:
+    places = np.argwhere(was != now)
+    if len(places) == 1:
         index = tuple(places[0].tolist())
         return f"is {now[index]} at {list(index)}, and was {was[index]}"
-    if is_float(was.dtype) and (factor := gain(was, now)) is not None:
+    factor = gain(was, now) if is_float(was.dtype) else None
+    if factor is not None:
         return f"is {factor:.6g} times what it was"
     if was.ndim == 2 and np.array_equal(was.T, now):
         return "is transposed"
-    extent = f"differs in {np.count_nonzero(was != now):,} of {was.size:,} elements"
+    extent = f"differs in {len(places):,} of {was.size:,} elements"
     return f"{extent}, by {distance(was, now):.2g} in relative L2" if is_float(was.dtype) else extent
 
 
-def _attribute(attribute: ir.Attr | None) -> str:
+def _shown(attribute: ir.Attr | None) -> str:
     if attribute is None:
         return "not set"
-    value = (
-        attribute.as_tensor().numpy().tolist()
-        if attribute.type == ir.AttributeType.TENSOR
-        else attribute.value
-    )
-    return (
-        f"{value:g}"
-        if isinstance(value, float)
-        else str(list(value) if isinstance(value, tuple) else value)[:60]
-    )
+    value = attribute.value
+    if attribute.type == ir.AttributeType.TENSOR:
+        value = attribute.as_tensor().numpy().tolist()
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(list(value) if isinstance(value, tuple) else value)[:60]
 
 
 def _listed(ops: Counter[str]) -> str:
     names = [op if count == 1 else f"{count} x {op}" for op, count in ops.items()]
-    return ", ".join(names[:_MOST_OPS]) + (", ..." if names[_MOST_OPS:] else "")
+    return ", ".join(names[:_SHOWN_OPS]) + (", ..." if names[_SHOWN_OPS:] else "")
 
 
 def _names(values: list[ir.Value]) -> str:

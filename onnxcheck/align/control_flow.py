@@ -5,29 +5,29 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
 from onnxcheck.graph.region import attribute_values, name_of
 
 #: Gives a tensor's value, once the nodes that were yielded so far have run.
 Read = Callable[[ir.Value], Value]
 
-_ITERATIONS = 2  # the first often starts from a state of zeros, which hides wrong weights
 _COPY = "\x1f"  # parts a name from what makes it unique
 
 
 def own_name(item: ir.Node | ir.Value) -> str:
-    """The name in the user's model."""
+    """Returns the name that a node or a tensor has in the user's model."""
     return name_of(item).partition(_COPY)[0]
 
 
 def passing(value: ir.Value, tag: str) -> ir.Node:
-    """An Identity that stands for no node of the user's, and so has an empty `own_name`."""
+    """Returns an Identity that stands for no node of the user's, and so has an empty `own_name`."""
     name = f"{_COPY}{tag}"
     return ir.node("Identity", [value], outputs=[ir.Value(name=name, type=value.type)], name=name)
 
 
 def branch_taken(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
-    """What stands for an If: the nodes of one branch, then an Identity for each output."""
+    """Yields what stands for an If: the nodes of one branch, then an Identity for each output."""
     assert node.inputs[0] is not None
     branch = node.attributes["then_branch" if read(node.inputs[0]).item() else "else_branch"].as_graph()
     yield list(branch)
@@ -38,11 +38,11 @@ def branch_taken(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
 
 
 def first_iterations(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
-    """Copies of the body of a Loop or a Scan. Nothing reads their results: the node itself still runs."""
+    """Yields copies of the body of a Loop or a Scan. Nothing reads their results: the node itself still runs."""
     attributes = attribute_values(node)
     body, scanned = attributes["body"], attributes.get("num_scan_inputs", 0)
     carried = list(node.inputs[1:] if node.op_type == "Loop" else node.inputs[:-scanned])
-    for index in range(_ITERATIONS):
+    for index in range(thresholds.ALIGNED_ITERATIONS):
         tag = f"{_COPY}{node.name}/{index}"
         if node.op_type == "Loop":
             trips, going = node.inputs[0], carried[0] or _constant(f"going{tag}", True)
@@ -50,7 +50,8 @@ def first_iterations(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
                 return
             given = [_constant(f"iteration{tag}", index), going, *carried[1:]]
         else:
-            if not (slices := list(_slices(node, scanned, index, tag, read))):
+            slices = list(_slices(node, scanned, index, tag, read))
+            if not slices:
                 return
             yield slices
             given = [*carried, *(each.outputs[0] for each in slices)]

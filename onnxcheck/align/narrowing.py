@@ -1,4 +1,4 @@
-"""How much more coarsely a part of the converted model holds numbers than the original does."""
+"""Finds the narrower type in which a part of the converted model holds the original's numbers."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,37 +8,41 @@ import onnx_ir as ir
 from onnxcheck.graph.region import subgraphs
 from onnxcheck.numerics.precision import unit_roundoff
 
-_CODES = 2.0**-8  # the unit of types from here down is set by a scale, and not by an exponent
+CONVERTERS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+#: The unit of 8-bit codes and of bfloat16. Any coarser type needs a scale, as codes do.
+EIGHT_BIT_UNIT = 2.0**-8
 
 
 class NarrowType(NamedTuple):
-    """Compares by its unit. It is false where no precision was given up."""
+    """A number type, ordered by its unit of rounding. The default is false, and means that nothing was lost."""
 
     unit: float = 0.0
     name: str = ""
+    is_integer: bool = False
 
     def __bool__(self) -> bool:
         return self.unit > 0
 
     @property
     def is_quantized(self) -> bool:
-        return "int" in self.name or self.unit > _CODES
+        """Whether its numbers are codes that go with a scale."""
+        return self.is_integer or self.unit > EIGHT_BIT_UNIT
 
 
 def types_in(nodes: Iterable[ir.Node]) -> set[NarrowType]:
-    """Those of the floats and narrow integers that the nodes read or make."""
+    """Returns the floats and narrow integers that the nodes read or make."""
     found = set()
     for node in nodes:
         found |= {_of_type(value.dtype) for value in (*node.inputs, *node.outputs) if value and value.dtype}
         found |= types_in(inner for graph in subgraphs(node) for inner in graph)
         if node.domain == "com.microsoft" and node.op_type.endswith(("NBits", "Bnb4", "BlockQuantized")):
             bits = node.attributes.get_int("bits", 4)  # packed into bytes
-            found.add(NarrowType(2.0**-bits, f"int{bits}"))
+            found.add(NarrowType(2.0**-bits, f"int{bits}", is_integer=True))
     return found - {NarrowType()}
 
 
 def lost(original: set[NarrowType], converted: set[NarrowType]) -> NarrowType:
-    """The coarsest type that is new, and coarser than the original's finest float."""
+    """Returns the coarsest type that is new, and coarser than the original's finest float."""
     known = {each.name.removeprefix("u") for each in original}
     finest = min((each.unit for each in original if not each.is_quantized), default=1.0)
     new = (each for each in converted if each.name.removeprefix("u") not in known and each.unit > finest)
@@ -49,5 +53,5 @@ def _of_type(dtype: ir.DataType) -> NarrowType:
     if dtype.is_floating_point():
         return NarrowType(unit_roundoff(dtype.numpy()), dtype.numpy().name)
     if dtype.is_integer() and dtype.bitwidth <= 16:
-        return NarrowType(2.0**-dtype.bitwidth, dtype.numpy().name)
+        return NarrowType(2.0**-dtype.bitwidth, dtype.numpy().name, is_integer=True)
     return NarrowType()

@@ -1,4 +1,4 @@
-"""Walks the converted model until its pairs stand.
+"""Aligns two traces, by walking the converted model until its pairs stand.
 
 A walk pairs generously, so it can be wrong in two ways, and each shows in the values:
 
@@ -8,102 +8,103 @@ A walk pairs generously, so it can be wrong in two ways, and each shows in the v
   one of the original's tensors in its place makes what follows agree again.
 """
 
-import math
-from itertools import islice
-
 import onnx_ir as ir
 
+from onnxcheck import thresholds
+from onnxcheck.align.alignment import Alignment, Site, Twin
+from onnxcheck.align.flat_graph import FlatGraph, results
+from onnxcheck.align.matching import Option
 from onnxcheck.align.trace import Trace
-from onnxcheck.align.walk import Guidance, Site, Twin, Walk
-from onnxcheck.numerics.distance import distance
-
-_MOST_WALKS = 8
-_ROUNDING = 1e-5  # a smaller error says nothing about a pair
-_STANDS_OUT = 4
-# The search for a lost pair: tensors to try, tensors to take them for, and nodes to look ahead.
-_TENSORS, _OPTIONS, _AHEAD = 12, 6, 10
+from onnxcheck.align.twins import Guidance
+from onnxcheck.align.walk import Walk
 
 
-def align(original: Trace, converted: Trace, fixed: dict[ir.Value, Twin]) -> Walk:
+def align(original: Trace, converted: Trace, fixed: dict[ir.Value, Twin]) -> Alignment:
+    """Pairs the tensors of two traces. `fixed` has the pairs of the converted model's inputs and outputs."""
     guidance, searched = Guidance(dict(fixed)), set[ir.Value]()
-    walk = Walk(original, converted, guidance).go(converted.nodes)
-    for _ in range(_MOST_WALKS):
-        if not (_doubt_false_pairs(walk) or _find_lost_pairs(walk, searched)):
+    walk = Walk.through(original, converted, guidance)
+    for _ in range(thresholds.MAX_WALKS):
+        if not (_doubt_false_pairs(walk.alignment, guidance) or _find_missed_pairs(walk, guidance, searched)):
             break
-        walk = Walk(original, converted, guidance).go(converted.nodes)
-    return walk
+        walk = Walk.through(original, converted, guidance)
+    return walk.alignment
 
 
-def drift(walk: Walk, value: ir.Value) -> float:
-    """How far a paired tensor is from the original's when the converted model runs on its own results."""
-    other, view = walk.twins[value]
-    try:
-        return (
-            distance(walk.original[other], view.decode(walk.converted[value]))
-            if value in walk.converted
-            else math.inf
-        )
-    except ValueError:  # there it has another shape
-        return math.inf
-
-
-def _doubt_false_pairs(walk: Walk) -> bool:
-    doubted = walk.guidance.doubted
-    before = len(doubted)
-    for value, site in walk.sites.items():
-        if site.error <= _ROUNDING or site.error <= (
-            limit := max(_STANDS_OUT * drift(walk, value), _ROUNDING)
-        ):
+def _doubt_false_pairs(alignment: Alignment, guidance: Guidance) -> bool:
+    """Puts in doubt the pairs before a site that errs more on exact inputs than on the model's own."""
+    before = len(guidance.doubted)
+    for value, site in alignment.sites.items():
+        if site.error <= thresholds.SITE_ROUNDING_ERROR:
             continue
-        pending, seen = [site], {site}
-        while pending:
-            for source in pending.pop().converted.inputs:
-                earlier = walk.sites.get(source)
-                if earlier and earlier not in seen and drift(walk, source) > limit:
-                    seen.add(earlier)
-                    pending.append(earlier)
-        for each in seen if len(seen) > 1 else ():
+        limit = max(thresholds.STANDS_OUT_FACTOR * alignment.drift(value), thresholds.SITE_ROUNDING_ERROR)
+        if site.error <= limit:
+            continue
+        drifted = _drifted_before(alignment, site, limit)
+        for each in {site, *drifted} if drifted else ():
             for inner in (x for node in each.converted.nodes for x in node.outputs if x is not value):
-                doubted.setdefault(inner, limit)
-    return len(doubted) > before
+                guidance.doubted.setdefault(inner, limit)
+    return len(guidance.doubted) > before
 
 
-def _find_lost_pairs(walk: Walk, searched: set[ir.Value]) -> bool:
-    before = len(walk.guidance.fixed)
-    for site in walk.sites.values():
-        inner = [node for node in site.converted.nodes[:-1] if node not in walk.converted.folded]
+def _drifted_before(alignment: Alignment, site: Site, limit: float) -> set[Site]:
+    """Returns the unbroken run of sites before this one whose results have drifted beyond `limit`."""
+    pending, found = [site], set[Site]()
+    while pending:
+        for source in pending.pop().converted.inputs:
+            earlier = alignment.sites.get(source)
+            if earlier and earlier not in found and alignment.drift(source) > limit:
+                found.add(earlier)
+                pending.append(earlier)
+    return found
+
+
+def _find_missed_pairs(walk: Walk, guidance: Guidance, searched: set[ir.Value]) -> bool:
+    """Looks inside each site that is far off for a tensor whose twin makes the following nodes agree."""
+    alignment, before = walk.alignment, len(guidance.fixed)
+    for site in alignment.sites.values():
         if not _is_far_off(site) or len(site.original.nodes) < 2:
             continue
-        fresh = (
-            x for node in inner for x in node.outputs if x.name and x not in searched and x not in walk.twins
-        )
-        for value in islice((x for x in fresh if x.dtype and x.dtype.itemsize <= 4), _TENSORS):
+        inner = [node for node in site.converted.nodes[:-1] if node not in alignment.converted.graph.folded]
+        unpaired = [x for node in inner for x in results(node) if x not in alignment.twins]
+        # Eight-byte tensors are shapes and indices, which equal one another by chance.
+        fresh = [x for x in unpaired if x not in searched and x.dtype and x.dtype.itemsize <= 4]
+        for value in fresh[: thresholds.MISSED_PAIR_TENSORS]:
             searched.add(value)
             if twin := _proven_twin(walk, value):
-                walk.guidance.fixed[value] = twin
+                guidance.fixed[value] = twin
                 break
-    return len(walk.guidance.fixed) > before
+    return len(guidance.fixed) > before
 
 
 def _proven_twin(walk: Walk, value: ir.Value) -> Twin | None:
-    options = [x for x in walk.options(value) if walk.likeness.is_telling(x.original)]
-    ahead, reached = list[ir.Node](), {value}
-    for node in walk.converted.nodes:
-        if len(ahead) < _AHEAD and not reached.isdisjoint(walk.converted.variables(node)):
-            ahead.append(node)
-            reached.update(node.outputs)
+    matcher = walk.chooser.matcher
+    options = [x for x in walk.chooser.options(walk.clues(value)) if matcher.is_telling(x.original)]
+    ahead = _nodes_after(walk.alignment.converted.graph, value)
 
-    def agreeing(trial: Walk) -> int:
-        sites = (trial.sites.get(x) for node in ahead for x in node.outputs)
-        return sum(not _is_far_off(x) and walk.likeness.is_telling(x.original.outputs[0]) for x in sites if x)
+    def agreeing(alignment: Alignment) -> int:
+        sites = filter(None, (alignment.sites.get(x) for node in ahead for x in node.outputs))
+        return sum(not _is_far_off(x) and matcher.is_telling(x.original.outputs[0]) for x in sites)
 
-    best, score = None, agreeing(walk)
-    for option in sorted(options, key=lambda x: x.gap * (_STANDS_OUT if x.view.layout else 1))[:_OPTIONS]:
+    best, best_count = None, agreeing(walk.alignment)
+    for option in sorted(options, key=Option.weighted_gap)[: thresholds.MISSED_PAIR_OPTIONS]:
         twin = Twin(option.original, option.view)
-        if (count := agreeing(walk.assuming(value, twin).go(ahead))) > score:
-            best, score = twin, count
+        attempt = walk.assuming(value, twin)
+        attempt.visit(ahead)
+        count = agreeing(attempt.alignment)
+        if count > best_count:
+            best, best_count = twin, count
     return best
 
 
+def _nodes_after(graph: FlatGraph, value: ir.Value) -> list[ir.Node]:
+    ahead, reached = list[ir.Node](), {value}
+    for node in graph.nodes:
+        if len(ahead) < thresholds.MISSED_PAIR_LOOKAHEAD and not reached.isdisjoint(graph.variables(node)):
+            ahead.append(node)
+            reached.update(node.outputs)
+    return ahead
+
+
 def _is_far_off(site: Site) -> bool:
-    return site.error > max(10 * _ROUNDING, min(0.3, 64 * site.narrowed.unit))
+    for_type = min(thresholds.RELATED_MAX_GAP, thresholds.FAR_OFF_UNITS * site.narrowed.unit)
+    return site.error > max(thresholds.TWIN_MAX_GAP, for_type)

@@ -1,4 +1,4 @@
-"""Which of the converted model's inputs and outputs stand for which of the original's."""
+"""Pairs the inputs and outputs of the converted model with those of the original."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,15 +15,15 @@ from onnxcheck.numerics.dtypes import is_integer
 
 
 class Signature:
-    """`inputs` and `outputs` map the original's names to the converted model's values."""
+    """The paired inputs and outputs. `inputs` and `outputs` map the original's names to converted values."""
 
     def __init__(self, original: ir.Graph, converted: ir.Graph, names: Mapping[str, str]) -> None:
         """Matches by `names`, then by equal names, then by type and shape in the order listed."""
         self._original, self._converted = original, converted
         sides = [(original.inputs, converted.inputs), (original.outputs, converted.outputs)]
-        for ours, theirs in names.items():
-            if not any(ours in map(name_of, one) and theirs in map(name_of, other) for one, other in sides):
-                raise self.refusal(f"--map {ours}={theirs}: there is no such pair of inputs or outputs")
+        for was, now in names.items():
+            if not any(was in map(name_of, one) and now in map(name_of, other) for one, other in sides):
+                raise self.refusal(f"--map {was}={now}: there is no such pair of inputs or outputs")
         if len(set(names.values())) < len(names):
             raise self.refusal("--map gives one name to two tensors")
         self.guessed: list[str] = []  # matched by their order alone
@@ -38,19 +38,20 @@ class Signature:
             raise self.refusal("no output matches")
 
     def refusal(self, cause: str) -> InputError:
+        """Returns an error that shows both signatures."""
         return InputError(
             f"{cause}. The original is {_listing(self._original)}, and the converted model is "
             f"{_listing(self._converted)}. --map ORIGINAL=CONVERTED pairs two names"
         )
 
     def views(self, feeds: Mapping[str, Value], label: str) -> dict[str, View]:
-        """How the converted model takes each of these inputs of the original."""
+        """Returns the form in which the converted model takes each of these inputs of the original."""
         return {
             name: _view(feeds[name], value, label) for name, value in self.inputs.items() if name in feeds
         }
 
     def fixed_shapes(self) -> dict[str, list[int]]:
-        """Converters fix sizes that the original leaves open, and generated inputs must suit both."""
+        """Returns the input shapes that the converter fixed, since generated inputs must suit both models."""
         shapes = {}
         for value in self._original.inputs:
             other = self.inputs.get(name_of(value))
@@ -61,25 +62,29 @@ class Signature:
         return shapes
 
     def fixed_dims(self) -> dict[str, int]:
-        return {
-            str(ours.value): theirs
-            for value in self._original.inputs
-            if (other := self.inputs.get(name_of(value))) and value.shape and other.shape
-            if _can_equal(list(value.shape), list(other.shape))
-            for ours, theirs in zip(value.shape, other.shape, strict=True)
-            if not isinstance(ours, int) and str(ours.value).isidentifier() and ours.value
-            if isinstance(theirs, int) and theirs > 0
-        }
+        """Returns the sizes that the converter gave to the original's named axes."""
+        sizes = {}
+        for value in self._original.inputs:
+            other = self.inputs.get(name_of(value))
+            if not (
+                other and value.shape and other.shape and _can_equal(list(value.shape), list(other.shape))
+            ):
+                continue
+            for axis, size in zip(value.shape, other.shape, strict=True):
+                name = "" if isinstance(axis, int) else axis.value or ""
+                if name.isidentifier() and isinstance(size, int) and size > 0:
+                    sizes[name] = size
+        return sizes
 
 
 def _matched(
-    ours: Sequence[ir.Value], theirs: Sequence[ir.Value], names: Mapping[str, str], guessed: list[str]
+    original: Sequence[ir.Value], converted: Sequence[ir.Value], names: Mapping[str, str], guessed: list[str]
 ) -> dict[str, ir.Value]:
-    free, matched = {name_of(value): value for value in theirs}, {}
-    for name in sorted(map(name_of, ours), key=lambda name: name not in names):
+    free, matched = {name_of(value): value for value in converted}, {}
+    for name in sorted(map(name_of, original), key=lambda name: name not in names):
         if names.get(name, name) in free:
             matched[name] = free.pop(names.get(name, name))
-    rest = [value for value in ours if value.name not in matched and not value.is_initializer()]
+    rest = [value for value in original if value.name not in matched and not value.is_initializer()]
     others = [value for value in free.values() if not value.is_initializer()]
     alike = {value: [other for other in others if _is_alike(value, other)] for value in rest}
     for value, options in alike.items():
@@ -92,18 +97,18 @@ def _matched(
     return matched
 
 
-def _is_alike(ours: ir.Value, theirs: ir.Value) -> bool:
-    if not (isinstance(ours.type, ir.TensorType) and isinstance(theirs.type, ir.TensorType)):
-        return ours.type is None or theirs.type is None or ours.type == theirs.type
-    if not can_hold(theirs.type.dtype.numpy(), ours.type.dtype.numpy()):
+def _is_alike(original: ir.Value, converted: ir.Value) -> bool:
+    if not (isinstance(original.type, ir.TensorType) and isinstance(converted.type, ir.TensorType)):
+        return original.type is None or converted.type is None or original.type == converted.type
+    if not can_hold(converted.type.dtype.numpy(), original.type.dtype.numpy()):
         return False
-    if ours.shape is None or theirs.shape is None:
+    if original.shape is None or converted.shape is None:
         return True
-    return any(_can_equal(order, list(theirs.shape)) for order in _orders(list(ours.shape)))
+    return any(_can_equal(order, list(converted.shape)) for order in _orders(list(original.shape)))
 
 
 def _orders(dims: list[object]) -> list[list[object]]:
-    """As they are, with the channels moved last, and with them moved first."""
+    """Returns the axes as they are, with the channels moved last, and with them moved first."""
     if len(dims) < 3:
         return [dims]
     return [dims, [dims[0], *dims[2:], dims[1]], [dims[0], dims[-1], *dims[1:-1]]]

@@ -1,4 +1,4 @@
-"""Tensors that are needed again later: in memory up to a budget, and beyond it in a temporary file."""
+"""Keeps tensors that are needed again later: in memory up to a budget, and beyond it in a temporary file."""
 
 import tempfile
 from collections.abc import Hashable
@@ -22,6 +22,8 @@ class _Spilled(NamedTuple):
 
 
 class Store(AbstractContextManager["Store"]):
+    """A dict of tensors that moves to disk once it holds `memory` bytes."""
+
     def __init__(self, memory: int = MEMORY) -> None:
         self._room, self._lock = memory, Lock()
         self._items: dict[Hashable, Value | _Spilled] = {}

@@ -1,4 +1,4 @@
-"""How a converted model holds one of the original's tensors: in another type, as codes, or in another layout."""
+"""Translates a tensor between the two models, which may hold it in other types, as codes, or in other layouts."""
 
 import math
 from collections.abc import Iterator
@@ -31,26 +31,28 @@ class Grid(NamedTuple):
 
     @property
     def limits(self) -> tuple[int, int]:
+        """The lowest and the highest code."""
         info = ml_dtypes.iinfo(self.dtype)  # type: ignore[no-untyped-call]
         return int(info.min), int(info.max)
 
     @property
     def range(self) -> tuple[float, float]:
+        """The lowest and the highest value."""
         low, high = sorted(self.values(np.array(self.limits)).tolist())
         return low, high
 
-    def unclipped(self, data: Array) -> Array:
-        return np.rint(data.astype(np.float32) / np.float32(self.scale)) + self.zero
-
     def codes(self, data: Array) -> Array:
-        return np.asarray(np.nan_to_num(self.unclipped(data)).clip(*self.limits)).astype(self.dtype)
+        """Quantises values."""
+        unclipped = np.rint(data.astype(np.float32) / np.float32(self.scale)) + self.zero
+        return np.asarray(np.nan_to_num(unclipped).clip(*self.limits)).astype(self.dtype)
 
     def values(self, codes: Array) -> Array:
+        """Dequantises codes."""
         return np.asarray((codes.astype(np.float32) - self.zero) * np.float32(self.scale))
 
 
 def grid_after(node: ir.Node, position: int) -> Grid | None:
-    """Every op that reads or makes codes lists their scale and zero point after them."""
+    """Returns the grid of a node's input, from the scale and zero point that every op lists after it."""
     scale, zero = (
         x.const_value.numpy() if x and x.const_value is not None and x.const_value.size == 1 else None
         for x in [*node.inputs, None, None][position + 1 : position + 3]
@@ -66,7 +68,7 @@ def grid_after(node: ir.Node, position: int) -> Grid | None:
 
 
 def grid_of(value: ir.Value) -> Grid | None:
-    """What integer codes mean to the nodes that read them, or the grid that a float was dequantised from."""
+    """Returns the grid that the readers of integer codes give them, or that a float was dequantised from."""
     if (node := value.producer()) and node.op_type == "DequantizeLinear":
         return grid_after(node, 0)
     if is_constant(value) or not value.dtype or not value.dtype.is_integer() or value.dtype.itemsize > 2:
@@ -88,7 +90,7 @@ class Layout(NamedTuple):
 
 
 def layouts(original: Shape, converted: Shape) -> Iterator[Layout | None]:
-    """Those that turn one shape into the other. None, which comes first, leaves the tensor as it is."""
+    """Yields the layouts that turn one shape into the other. None, which comes first, leaves the tensor as it is."""
     if original == converted:
         yield None
     if math.prod(original) != math.prod(converted):
@@ -108,7 +110,7 @@ def layouts(original: Shape, converted: Shape) -> Iterator[Layout | None]:
 
 @dataclass(frozen=True)
 class View:
-    """The types are None for values that pass unchanged, such as sequences."""
+    """The form in which the converted model holds a tensor. Sequences pass unchanged, and have no types."""
 
     original: np.dtype[Any] | None = None
     converted: np.dtype[Any] | None = None
@@ -117,15 +119,17 @@ class View:
 
     @property
     def is_plain(self) -> bool:
+        """Whether both models hold the tensor alike."""
         return self.original == self.converted and not self.layout and not self.grid
 
     @property
     def holds_codes(self) -> bool:
+        """Whether the converted tensor is the codes themselves, and not floats that lie on their grid."""
         return self.grid is not None and self.converted == self.grid.dtype != self.original
 
     @np.errstate(all="ignore")
     def decode(self, data: Value) -> Value:
-        """The converted model's tensor, in the original's terms."""
+        """Returns the converted model's tensor in the original's type and layout."""
         if self.is_plain:
             return data
         if layout := self.layout:
@@ -134,7 +138,7 @@ class View:
 
     @np.errstate(all="ignore")
     def encode(self, data: Value) -> Value:
-        """The original's tensor, as the converted model holds it."""
+        """Returns the original's tensor as the converted model holds it."""
         if self.is_plain:
             return data
         if layout := self.layout:
@@ -147,15 +151,16 @@ class View:
         return data.astype(self.converted)
 
     def alters(self, data: Value) -> bool:
-        """Whether `encode` does more to these values than to round them to a narrower float."""
+        """Tells whether `encode` does more to these values than to round them to a narrower float."""
         if self.is_plain or not is_float(data.dtype) or not data.size:
             return False
         if self.grid:
             return self.holds_codes or data.min() < self.grid.range[0] or data.max() > self.grid.range[1]
-        return bool(np.abs(data).max() > format_of(self.converted).largest)
+        return bool(float(np.abs(data).max()) > format_of(self.converted).largest)
 
 
 def can_hold(converted: np.dtype[Any], original: np.dtype[Any], grid: Grid | None = None) -> bool:
+    """Tells whether a tensor of the type `converted` can stand for one of the type `original`."""
     if is_float(original):
         return is_float(converted) or grid is not None
     return converted == original or all(is_integer(x) or x == np.bool_ for x in (converted, original))

@@ -5,10 +5,10 @@ from importlib.metadata import distributions, entry_points
 
 from msgspec import Struct
 
+from onnxcheck.backends.connection import Unavailable
 from onnxcheck.backends.serve import BUILT_IN, ENTRY_POINT_GROUP
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
-from onnxcheck.errors import InputError
 
 _WELL_KNOWN = ("webgpu", "cuda", "tensorrt", "openvino", "coreml", "dml", "qnn")
 
@@ -37,9 +37,7 @@ def list_backends() -> list[Availability]:
 def _availability(worker: Worker) -> Availability:
     try:
         facts = [f"{package} {version}" for package, version in worker.versions.items()]
-    except InputError as error:
-        return Availability(
-            worker.spec.name, False, str(error).partition(" is not available: ")[2] or str(error)
-        )
+    except Unavailable as error:
+        return Availability(worker.spec.name, False, error.reason)
     facts += [f"computes float32 in {worker.precision}"] if worker.precision != "f32" else []
     return Availability(worker.spec.name, True, ", ".join(facts) or "built in")

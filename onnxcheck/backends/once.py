@@ -5,16 +5,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Failure, Outcome, Outputs
 from onnxcheck.backends.pair import Pair, run_region
-from onnxcheck.backends.worker import Failure, Outcome, Outputs
 from onnxcheck.custom_ops.registry import lookup
 from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region, attribute_values, name_of
 
 
 def run_once(step: Step, inputs: Mapping[str, Value], pair: Pair) -> Outcome:
+    """Runs a Python kernel here, and anything else on the reference, or on the candidate if that declines."""
     if step.role == "python":
-        return _run_kernel(step.region, inputs)
+        return run_python_kernel(step.region, inputs)
     [outcome] = run_region([pair.reference], step.region, inputs, keep=True)
     if isinstance(outcome, Failure) and outcome.kind == "unsupported":
         [outcome] = run_region([pair.candidate], step.region, inputs, keep=True)
@@ -30,7 +31,8 @@ def operand_arrays(region: Region, inputs: Mapping[str, Value]) -> list[Value]:
     return [None if value is None else known[name_of(value)] for value in region.nodes[0].inputs]
 
 
-def _run_kernel(region: Region, inputs: Mapping[str, Value]) -> Outcome:
+def run_python_kernel(region: Region, inputs: Mapping[str, Value]) -> Outcome:
+    """Runs a region of one node, whose op was registered with `@onnx_op`, in this process."""
     [node] = region.nodes
     if (kernel := lookup(node.domain, node.op_type)) is None:
         return Failure("unsupported", f"no Python kernel is registered for {node.domain}.{node.op_type}")

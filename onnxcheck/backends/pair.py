@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from functools import cache
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Failure, Outcome
 from onnxcheck.backends.program import Scratch
-from onnxcheck.backends.worker import Failure, Job, Outcome, Worker
+from onnxcheck.backends.worker import Job, Worker
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import fitting_shape
 
 
 @dataclass(frozen=True)
 class Observation:
+    """What the reference (`expected`) and the candidate (`actual`) made of one region."""
+
     region: Region
     inputs: Mapping[str, Value]
     expected: Outcome
@@ -25,6 +28,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Pair:
+    """The two backends of a job."""
+
     reference: Worker
     candidate: Worker
 
@@ -40,6 +45,18 @@ class Pair:
     def interrupt(self) -> None:
         self.reference.interrupt()
         self.candidate.interrupt()
+
+
+@dataclass(frozen=True)
+class Solo:
+    """A candidate with no reference, which leaves the right values to the oracle."""
+
+    candidate: Worker
+    reference: None = None
+
+    def observe(self, region: Region, inputs: Mapping[str, Value]) -> Observation:
+        [actual] = run_region([self.candidate], region, inputs)
+        return Observation(region, inputs, Failure("unsupported", "there is no reference"), actual)
 
 
 def run_region(

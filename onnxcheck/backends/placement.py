@@ -1,6 +1,6 @@
 """Which of a region's nodes are proved to have run on the backend's own device."""
 
-from onnxcheck.backends.worker import Outputs
+from onnxcheck.backends.outcome import Outputs
 from onnxcheck.graph.region import Region, foldable, name_of
 
 

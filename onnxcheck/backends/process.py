@@ -63,14 +63,15 @@ class Process:
         self._socket.settimeout(timeout)
         return wire.receive(self._channel)
 
-    def cause_of_death(self) -> str:
+    def cause_of_death(self) -> tuple[str, list[str]]:
+        """Returns the signal's name or the exit code, and the last line that it printed, if any."""
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(5)
         code = self._child.returncode or 0
         self._log.seek(max(self._logged, self._log.seek(0, os.SEEK_END) - 2000))
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         cause = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit code {code}"
-        return ": ".join([cause, *last_words])
+        return cause, last_words
 
     def kill(self) -> None:
         """Safe from any thread: one that waits in `receive` wakes up."""

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from onnxcheck.errors import InputError
 
@@ -52,6 +53,16 @@ class Spec:
 
     def get(self, key: str, default: str = "") -> str:
         return dict(self.options).get(key, default)
+
+    @property
+    def python(self) -> str:
+        """The interpreter that runs the backend; empty for our own."""
+        return self.get("python") and str(Path(self.get("python")).expanduser())
+
+    @property
+    def backend_options(self) -> dict[str, str]:
+        """The options that go to the backend, and not to onnxcheck."""
+        return {key: value for key, value in self.options if key not in ("python", "declare")}
 
     def setting(self, **options: str) -> "Spec":
         return replace(self, options=tuple({**dict(self.options), **options}.items()))

@@ -18,11 +18,11 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Stimulus:
+class CaseData:
     model: onnx.ModelProto
     feeds: Mapping[str, Any]
     answer: Answer | None = None
-    hollow: str = ""  # why a pass would prove nothing, if its maker can tell
+    vacuous: str = ""  # why a pass would prove nothing, if its maker can tell
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,4 @@ class Case:
     op_type: str  # or "pattern:NAME", for several nodes
     dtype: str
     opset: int
-    build: Callable[[], Stimulus]
+    build: Callable[[], CaseData]

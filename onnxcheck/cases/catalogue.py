@@ -17,7 +17,7 @@ _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}  # 
 
 
 @dataclass(frozen=True)
-class Selection:
+class CaseSelection:
     """A case must match one item of each list that has any. In names, * is a wildcard and case is ignored."""
 
     ops: Sequence[str] = ()

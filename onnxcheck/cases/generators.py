@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from onnxcheck.cases import ops
-from onnxcheck.cases.case import Case, Stimulus
+from onnxcheck.cases.case import Case, CaseData
 from onnxcheck.cases.draw import FLAVOURS
 from onnxcheck.cases.sketch import Sketch, allowed_types, type_name
 from onnxcheck.numerics.dtypes import is_float, is_integer
@@ -83,7 +83,7 @@ def generated_cases(depth: int = 1) -> Iterator[Case]:
             seen.update(types)
 
 
-def _build(generate: Generate, *arguments: Any) -> Stimulus:
+def _build(generate: Generate, *arguments: Any) -> CaseData:
     generate(sketch := Sketch(*arguments))
     return sketch.finish()
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxcheck.cases.case import Case, Stimulus
+from onnxcheck.cases.case import Case, CaseData
 from onnxcheck.cases.patterns import PATTERNS
 from onnxcheck.cases.sketch import Sketch
 from onnxcheck.graph.region import Region
@@ -149,7 +149,7 @@ def pattern_cases(depth: int = 1) -> Iterator[Case]:
                     )
 
 
-def _build(key: str, name: str, opset: int, dtype: str, change: str) -> Stimulus:
+def _build(key: str, name: str, opset: int, dtype: str, change: str) -> CaseData:
     """A pattern that has nothing of the kind to change gets another change."""
     for attempt in range(_TRIES):
         d = Sketch(f"{key}#{attempt}", name, opset, np.dtype(dtype), "plain")

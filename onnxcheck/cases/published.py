@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxcheck.cases.case import Answer, Case, Stimulus
+from onnxcheck.cases.case import Answer, Case, CaseData
 from onnxcheck.cases.sketch import type_name
 
 PREFIX = "onnx/"
@@ -37,9 +37,9 @@ def published_cases() -> Iterator[Case]:
         yield Case(PREFIX + test.name, op_type, dtype, opset, build)
 
 
-def _build(model: onnx.ModelProto, inputs: Any, outputs: Any, atol: float, rtol: float) -> Stimulus:
+def _build(model: onnx.ModelProto, inputs: Any, outputs: Any, atol: float, rtol: float) -> CaseData:
     feeds = {info.name: _plain(value) for info, value in zip(model.graph.input, inputs, strict=False)}
-    return Stimulus(model, feeds, Answer(_plain(list(outputs)), atol, rtol))
+    return CaseData(model, feeds, Answer(_plain(list(outputs)), atol, rtol))
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from onnxcheck.cases.case import Answer, Case, Stimulus
+from onnxcheck.cases.case import Answer, Case, CaseData
 from onnxcheck.cases.sketch import Sketch
 from onnxcheck.custom_ops import reorder_check
 from onnxcheck.custom_ops.layouts import parse_layout
@@ -36,7 +36,7 @@ def reorder_cases() -> Iterator[Case]:
         yield Case(key, "pattern:reorder", source.name, _OPSET, partial(reorder_stimulus, problem))
 
 
-def reorder_stimulus(problem: Problem) -> Stimulus:
+def reorder_stimulus(problem: Problem) -> CaseData:
     """Its answer is exact, where the oracle would let a product fall on either side of a tie."""
     scales = reorder_check.make_scales(problem)
     x = reorder_check.stimulus(problem, scales)
@@ -44,8 +44,8 @@ def reorder_stimulus(problem: Problem) -> Stimulus:
     right = parse_layout(problem.dst_layout, problem.dims, "dst_layout").pack(right)
     d = Sketch("", "reorder", _OPSET, problem.src_type, "plain")
     _reorder(d, problem, x, scales)
-    built, hollow = d.finish(), reorder_check.judge(problem, x, scales, right).reason
-    return Stimulus(built.model, built.feeds, Answer([right], binding=True), hollow)
+    built, vacuous = d.finish(), reorder_check.judge(problem, x, scales, right).reason
+    return CaseData(built.model, built.feeds, Answer([right], binding=True), vacuous)
 
 
 def _reorder(d: Sketch, problem: Problem, data: Array, scales: Array) -> None:

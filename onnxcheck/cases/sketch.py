@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxcheck.cases.case import Stimulus
+from onnxcheck.cases.case import CaseData
 from onnxcheck.cases.draw import Draw
 from onnxcheck.graph.outline import graphs_in
 from onnxcheck.numerics.dtypes import from_onnx, to_onnx
@@ -148,7 +148,7 @@ class Sketch(Draw):
                     output.type.tensor_type.elem_type = to_onnx(self.dtype)
         return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
-    def finish(self) -> Stimulus:
+    def finish(self) -> CaseData:
         """The outputs are the results that no node reads. Raises InferenceError if the model is not valid."""
         model = self._model(symbolic=self.chance(0.25))
-        return Stimulus(model, {info.name: self.tensors[info.name] for info in model.graph.input})
+        return CaseData(model, {info.name: self.tensors[info.name] for info in model.graph.input})

@@ -1,6 +1,6 @@
 """What can be said of one node and its operands. Failures are grouped by the traits that they share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,16 @@ def traits_of(node: ir.Node, feeds: Mapping[str, Any], opset: int) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def large_integers(bits: int) -> str:
+    """Returns the trait of an operand whose integers need more than this many bits."""
+    return f"integers beyond 2^{bits}"
+
+
+def mentions_type(traits: Iterable[str], name: str) -> bool:
+    """Tells whether an operand has this type, or an attribute asks for it."""
+    return any(trait.endswith((f" in {name}", f"={name}")) for trait in traits)
+
+
 def _attribute(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield from [f"{name}=SAME_*"] * value.startswith("SAME_")
@@ -71,7 +81,7 @@ def _values(name: str, data: Array) -> Iterator[str]:
         yield from [f"{name} of one element"] * (x.size == 1)
         yield from [f"negative {name}"] * bool((x < 0).any())
         if is_integer(data.dtype):
-            yield from (f"integers beyond 2^{bits}" for bits in _INTEGER_BITS if size >= 2**bits)
+            yield from (large_integers(bits) for bits in _INTEGER_BITS if size >= 2**bits)
         else:
             yield from ["NaN or infinity"] * (not np.isfinite(x).all())
             yield from ["-0"] * bool(np.signbit(x[x == 0]).any())

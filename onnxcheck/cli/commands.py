@@ -129,10 +129,10 @@ def compare(**options: Any) -> None:
 @o.reports
 def conformance(**options: Any) -> None:
     """Test a backend op by op: what it gets right, gets wrong, crashes on or hands back to the CPU."""
-    from onnxcheck.cases.catalogue import Selection
+    from onnxcheck.cases.catalogue import CaseSelection
 
     if options.pop("list"):
-        chosen = Selection(*(options[name] for name in ("ops", "types", "opsets", "cases", "depth")))
+        chosen = CaseSelection(*(options[name] for name in ("ops", "types", "opsets", "cases", "depth")))
         print("\n".join(case.id for case in chosen.cases()))
     else:
         _prepare(options).conclude(partial(onnxcheck.conformance, **options))

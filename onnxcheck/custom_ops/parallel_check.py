@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -16,10 +17,20 @@ from onnxcheck.numerics.dtypes import Array
 
 logger = logging.getLogger("onnxcheck")
 
-# Set by the engine, which knows a region's inputs too: region -> its finding's message, if any.
-arbiter: Callable[[int], str | None] | None = None
-
 Tolerance = Annotated[float, Meta(ge=0)]
+
+
+class _JudgedRegions(threading.local):
+    """Carries a region's result from its RunOn nodes, which see its inputs too, to its ParallelCheck.
+
+    ONNX Runtime runs a graph's kernels on the thread that called it, so each thread has its own.
+    """
+
+    def __init__(self) -> None:
+        self.messages: dict[int, str | None] = {}  # by the region's number: its finding, if it has one
+
+
+judged_regions = _JudgedRegions()
 
 
 class MismatchError(Exception):
@@ -41,8 +52,8 @@ def parallel_check(
     count, odd = divmod(len(tensors), 2)
     if odd or any(tensor is None for tensor in tensors):
         raise InputError("ParallelCheck: the inputs must be N expected tensors, then N actual ones")
-    if region >= 0 and arbiter is not None:
-        message = arbiter(region)
+    if region >= 0:
+        message = judged_regions.messages.pop(region, None)
     else:
         found = _symptoms(tensors[:count], tensors[count:], atol, rtol, signed_zeros, mode)
         message = "\n".join(_explain(symptom, first) for symptom, first in found)

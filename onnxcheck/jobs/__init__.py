@@ -1,1 +1,4 @@
-"""The jobs: the only code that chains the stages."""
+"""Holds the three jobs, `check`, `compare` and `conformance`, and what they share.
+
+A job chains the stages and writes the report. It judges nothing itself, and imports no other job.
+"""

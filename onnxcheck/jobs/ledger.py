@@ -1,15 +1,16 @@
-"""What is known of each node so far, over all samples and loop iterations."""
+"""Keeps what is known of each node of a model, over all samples and loop iterations."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import onnx_ir as ir
 
-from onnxcheck.findings import Finding, NodeResult, Note, Status, Verdict
+from onnxcheck.findings import Finding, NodeResult, Note, Status
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.region import Region, is_constant, name_of
-from onnxcheck.judge.region import Assessment
+from onnxcheck.graph.region import is_constant, name_of
+from onnxcheck.judge.judgement import Doubt, Judgement
+from onnxcheck.judge.verdict import Coverage, Decision, Gap, decide
 
 # A node that ran more than once gets the earliest of its statuses here: one doubt outweighs many passes.
 _PRECEDENCE: tuple[Status, ...] = (
@@ -19,66 +20,86 @@ _PRECEDENCE: tuple[Status, ...] = (
 
 
 class Ledger:
+    """The statuses, errors, notes and gaps of one `check` or `compare`. Nodes go by their names."""
+
     def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
-        self._statuses: dict[str, tuple[Status, str]] = {}
-        self._notes: dict[tuple[str, str], dict[str, None]] = {}
-        self._proved: set[str] = set()  # passed, and not vacuously
+        self._statuses: dict[str, tuple[Status, str]] = {}  # with the reason
+        self._doubts: dict[str, Doubt] = {}
+        self._proved: set[str] = set()  # passed at least once, and not vacuously
+        self._vacuous: dict[str, dict[str, None]] = {}  # the nodes for each way of proving little
+        self._notes: dict[tuple[str, str], dict[str, None]] = {}  # the nodes for each kind and message
         self._errors: dict[ir.Node | None, dict[str, float]] = {}
-        self.not_checked: list[str] = []
+        self._gaps: dict[Gap, None] = {}
+
+    def record(self, names: Sequence[str], judgement: Judgement) -> None:
+        """Takes the judgement of these nodes. If they failed, their status waits for the finding.
+
+        That is because shrinking may yet clear some of them.
+        """
+        for note in judgement.notes:
+            self.note(note, names)
+        if judgement.status == "fail" or judgement.status == "refused":
+            return
+        self.mark(judgement.fallback, "fallback")
+        judged = [name for name in names if name not in judgement.fallback]
+        self.mark(judged, judgement.status, judgement.reason)
+        if judgement.doubt:
+            self._doubts |= dict.fromkeys(judged, judgement.doubt)
+        elif judgement.vacuous:
+            self._vacuous.setdefault(judgement.vacuous, {}).update(dict.fromkeys(judged))
+        elif judgement.status == "pass":
+            self._proved.update(judged)
 
     def mark(self, names: Iterable[str], status: Status, reason: str = "") -> None:
+        """Gives nodes a status, unless they have a graver one."""
         for name in names:
             if name not in self._statuses or _rank(status) < _rank(self._statuses[name][0]):
                 self._statuses[name] = status, reason
 
-    def prove(self, names: Iterable[str]) -> None:
-        self.mark(names := list(names), "pass")
-        self._proved.update(names)
+    def note(self, note: Note, names: Iterable[str] = ()) -> None:
+        """Adds a note about its own nodes and these. Equal notes are merged."""
+        self._notes.setdefault((note.kind, note.message), {}).update(dict.fromkeys([*note.nodes, *names]))
 
-    def note(self, note: Note) -> None:
-        self._notes.setdefault((note.kind, note.message), {}).update(dict.fromkeys(note.nodes))
-
-    def record(self, region: Region, assessment: Assessment) -> None:
-        """The nodes of a failing region wait for its finding, which may clear some of them."""
-        for note in assessment.notes:
-            self.note(note)
-        if assessment.status in ("fail", "refused"):
-            return
-        self.mark(assessment.fallback, "fallback")
-        names = [name for name in region.node_names if name not in assessment.fallback]
-        if assessment.status == "pass" and not any(note.kind == "vacuous" for note in assessment.notes):
-            self.prove(names)
-        self.mark(names, assessment.status, assessment.reason)
+    def leave_out(self, gap: Gap) -> None:
+        """Records something that was not checked."""
+        self._gaps[gap] = None
 
     def measure(
         self, field: Literal["local_error", "accumulated_error"], errors: Iterable[tuple[ir.Value, float]]
     ) -> None:
-        """A node keeps the worst error of its outputs."""
+        """Records the errors of tensors. A node keeps the worst of its outputs."""
         for value, error in errors:
             known = self._errors.setdefault(value.producer(), {})
             known[field] = max(known.get(field, 0.0), error)
 
     def has_run(self, name: str) -> bool:
+        """Tells whether a node has any status yet."""
         return name in self._statuses
 
+    def not_checked(self) -> list[str]:
+        """Returns a line for each gap."""
+        return [gap.what for gap in self._gaps]
+
     def notes(self) -> list[Note]:
-        notes = []
-        for (kind, message), names in self._notes.items():
-            nodes = [name for name in names if kind != "vacuous" or name not in self._proved]
-            if nodes or not names:
-                notes.append(Note(kind=kind, message=message, nodes=nodes))
+        """Returns the notes. A vacuous pass gets one only if no other sample made up for it."""
+        notes = [
+            Note(kind=kind, message=message, nodes=list(x)) for (kind, message), x in self._notes.items()
+        ]
+        for message, names in self._vacuous.items():
+            if unproved := [name for name in names if name not in self._proved]:
+                notes.append(Note(kind="vacuous", message=message, nodes=unproved))
         return notes
 
     def nodes(self, findings: Iterable[Finding]) -> list[NodeResult]:
+        """Returns the result of every node, and of every call of a function, which gets its worst node's."""
         for finding in findings:
             self.mark(finding.nodes, "fail")
         results = {}
         for node in self._loaded.model.graph.all_nodes():
-            name = name_of(node)
-            status, reason = self._statuses.get(name, ("unreached", ""))
-            status = "constant" if any(map(is_constant, node.outputs)) else status
+            status, reason = self._status_of(node)
             errors = {field: float(x) for field, x in self._errors.get(node, {}).items() if x < math.inf}
+            name = name_of(node)
             results[name] = NodeResult(
                 name=name, op_type=node.op_type, status=status, reason=reason, **errors
             )
@@ -87,11 +108,19 @@ class Ledger:
             results[name] = NodeResult(name=name, op_type=op_type, status=status)
         return list(results.values())
 
-    def verdict(self, findings: list[Finding], *, finished: bool) -> Verdict:
-        if findings:
-            return "fail"
-        passed = any(self._statuses[name][0] == "pass" for name in self._proved)
-        return "pass" if passed and finished else "inconclusive"
+    def decide(self, findings: Sequence[Finding]) -> Decision:
+        """Returns the job's verdict."""
+        coverage = map(self._coverage_of, self._loaded.model.graph.all_nodes())
+        return decide("node", coverage, self._doubts.values(), list(self._gaps), found=bool(findings))
+
+    def _status_of(self, node: ir.Node) -> tuple[Status, str]:
+        if any(map(is_constant, node.outputs)):
+            return "constant", ""
+        return self._statuses.get(name_of(node), ("unreached", ""))
+
+    def _coverage_of(self, node: ir.Node) -> Coverage:
+        status, _ = self._status_of(node)
+        return "vacuous" if status == "pass" and node.name not in self._proved else status
 
 
 def _rank(status: Status) -> int:

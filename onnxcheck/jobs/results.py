@@ -1,24 +1,90 @@
-"""What the reports of all jobs share."""
+"""Builds the parts that the reports and the error messages of the jobs have in common."""
 
+import math
 import platform
+import time
+from collections.abc import Sequence
 from importlib.metadata import version
 
+from onnxcheck.backends.messages import is_about_an_unknown_op
 from onnxcheck.backends.pair import Pair
+from onnxcheck.findings import Finding, OutputError, Report
 from onnxcheck.inputs.samples import Sample
+from onnxcheck.jobs.ledger import Ledger
+
+
+def model_report(
+    ledger: Ledger, findings: list[Finding], pair: Pair, samples: Sequence[Sample], ran: int, started: float
+) -> Report:
+    """Returns the report of `check` or `compare`, which the job completes. `ran` of the samples count."""
+    decision = ledger.decide(findings)
+    return Report(
+        verdict=decision.verdict,
+        next_steps=decision.next_steps,
+        findings=findings,
+        notes=ledger.notes(),
+        nodes=ledger.nodes(findings),
+        not_checked=ledger.not_checked(),
+        reference=str(pair.reference.spec),
+        candidate=str(pair.candidate.spec),
+        samples=ran,
+        generated=list(dict.fromkeys(line for sample in samples for line in sample.generated)),
+        versions=versions(pair),
+        seconds=seconds_since(started),
+    )
+
+
+class EndToEnd:
+    """The worst error of each of a model's outputs so far."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, float] = {}
+        self._exact: set[str] = set()  # the outputs whose error is a share of unequal elements
+
+    def add(self, output: str, error: float, *, as_share: bool = False) -> None:
+        """Takes an output's `distance` on one sample. `as_share` lists it as a share of unequal elements."""
+        self.errors[output] = max(self.errors.get(output, 0.0), error)
+        if as_share:
+            self._exact.add(output)
+
+    def results(self) -> list[OutputError]:
+        """Returns the errors as the report lists them."""
+        results = []
+        for output, error in self.errors.items():
+            finite = error if math.isfinite(error) else None
+            if output in self._exact:
+                results.append(OutputError(output=output, relative_error=None, unequal_share=finite))
+            else:
+                results.append(OutputError(output=output, relative_error=finite))
+        return results
+
+
+def seconds_since(started: float) -> float:
+    """Returns the time since a reading of `time.monotonic`."""
+    return round(time.monotonic() - started, 3)
 
 
 def own_versions() -> dict[str, str]:
-    own = {name: version(name) for name in ("onnxcheck", "onnx")}
-    return own | {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    """Returns the versions of what runs in this process."""
+    packages = {name: version(name) for name in ("onnxcheck", "onnx")}
+    return packages | {
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
 
 
 def versions(pair: Pair) -> dict[str, dict[str, str]]:
-    own = own_versions()
-    return {"onnxcheck": own, "reference": pair.reference.versions, "candidate": pair.candidate.versions}
+    """Returns the versions on all sides. Raises `InputError` if a backend is not available."""
+    return {
+        "onnxcheck": own_versions(),
+        "reference": pair.reference.versions,
+        "candidate": pair.candidate.versions,
+    }
 
 
 def advice(sample: Sample | None, error: str) -> str:
-    if "not a registered" in error:
+    """Returns what to append to a runtime's refusal of a model, or of a sample."""
+    if is_about_an_unknown_op(error):
         return ". Give its Python kernel with --plugin, or its library with --custom-ops"
     if sample and sample.generated:
         return (

@@ -1,4 +1,4 @@
-"""What the caller asked for, checked before any work starts."""
+"""Holds the options that the jobs share, and refuses bad ones before any work starts."""
 
 import importlib
 import importlib.util
@@ -23,6 +23,8 @@ Progress = Callable[[str, int, int], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """What the caller asked for. The fields are the command's options."""
+
     atol: float | None = None
     rtol: float | None = None
     fail_fast: bool = False
@@ -53,23 +55,26 @@ class Settings:
 
     @property
     def libraries(self) -> list[str]:
+        """The absolute paths of the custom-op libraries."""
         return [str(Path(library).absolute()) for library in listed(self.custom_ops)]
 
     def tell(self, stage: str, done: int = 0, total: int = 0) -> None:
+        """Reports progress, if anyone listens."""
         if self.progress:
             self.progress(stage, done, total)
 
-    def worker(self, backend: str) -> Worker:
-        return Worker(Spec.parse(backend), self.libraries, self.timeout)
-
     @contextmanager
     def workers(self, reference: str, candidate: str) -> Iterator[tuple[Worker, Worker]]:
-        with self.worker(reference) as first, self.worker(candidate) as second:
+        """Starts the two backends, without waiting for them."""
+        with self._worker(reference) as first, self._worker(candidate) as second:
             yield first, second
+
+    def _worker(self, backend: str) -> Worker:
+        return Worker(Spec.parse(backend), self.libraries, self.timeout)
 
 
 def listed(items: StrPath | Sequence[StrPath]) -> list[str]:
-    """A lone string is one item, not a sequence of letters."""
+    """Returns an option's values as a list. A lone string is one item, and not a sequence of letters."""
     return (
         [str(item) for item in items]
         if isinstance(items, Sequence) and not isinstance(items, str)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxcheck import thresholds
 from onnxcheck.numerics.distance import inner, l2
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
@@ -27,6 +28,7 @@ class Errors:
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, got: Array, right: Interval, draws: Sequence[Interval], skipped: Array) -> "Errors":
+        """Measures `got` and the draws against the right values, leaving out the `skipped` elements."""
         value, radius, result = right.value.ravel(), right.radius.ravel(), got.astype(np.float64).ravel()
         usable = (radius > 0) & np.isfinite(result - value) & ~skipped.ravel()
         for draw in draws:
@@ -40,38 +42,46 @@ class Errors:
         return cls((result[places] - value) / scale, noise, places, scale)
 
     @property
+    def show_a_pattern(self) -> bool:
+        """Whether there are enough errors to tell a wrong factor from noise."""
+        return self.shares.size >= thresholds.PATTERN_MIN_ELEMENTS
+
+    @property
     def ratio(self) -> float:
-        """Their rms over that of typical rounding."""
+        """The rms of the errors over that of typical rounding."""
         noise = l2(self.noise)
         return l2(self.shares) / noise * math.sqrt(self.noise.size / self.shares.size) if noise else 0.0
 
     @property
     def excess(self) -> float:
-        """Above 1 where chance cannot explain the ratio."""
+        """The ratio over what chance can explain. Above 1, the errors are too large."""
         squares = self.noise**2
-        if not (fourth := inner(squares, squares)):
+        fourth = inner(squares, squares)
+        if not fourth:
             return 0.0
         count = squares.sum() ** 2 / fourth * self.shares.size / squares.size  # of the elements that matter
-        return self.ratio / (2 + 10 / math.sqrt(count))
+        return self.ratio / (thresholds.NOISE_MAX_RATIO + thresholds.NOISE_RATIO_CHANCE / math.sqrt(count))
 
     def look_like_noise(self, patterns: Sequence[Array]) -> bool:
-        """Spread over the tensor, unlike a few wrong elements, and unrelated to each of the patterns."""
+        """Tells whether the errors are spread over the tensor, and unrelated to each of the patterns."""
         size, count = l2(self.shares), self.shares.size
-        if not size or np.abs(self.shares).mean() * math.sqrt(count) < size / 4:  # 0.8 for a bell curve
+        if not size or np.abs(self.shares).mean() * math.sqrt(count) < thresholds.NOISE_MIN_SPREAD * size:
             return False
-        # A float16 accumulator drops small terms, which correlates by 0.25 in MiniLM's attention on WebGPU.
-        limit = min(0.9, 0.6 + 3 / math.sqrt(count))
+        limit = thresholds.NOISE_MAX_CORRELATION + thresholds.NOISE_CORRELATION_CHANCE / math.sqrt(count)
+        limit = min(limit, thresholds.WRONG_FACTOR_MIN_CORRELATION)
         return all(self.fit(pattern)[1] <= limit for pattern in patterns)
 
     def fit(self, pattern: Array) -> tuple[float, float]:
-        """The multiple of a pattern that is closest to the errors, and how well the two correlate."""
+        """Returns the multiple of a pattern that is closest to the errors, and how well the two correlate."""
         scaled = np.nan_to_num(pattern.ravel()[self.places] / self.scale, posinf=0, neginf=0)
-        if not (length := l2(scaled)) or not (along := inner(self.shares, scaled / length)):
+        length = l2(scaled)
+        along = inner(self.shares, scaled / length) if length else 0.0
+        if not along:
             return 0.0, 0.0
         return along / length, abs(along) / l2(self.shares)
 
     def outliers(self) -> tuple[Array, Array]:
-        """The flat indices of the elements that stand out from the noise, and what each was allowed."""
+        """Returns the flat indices of the elements that stand out from the noise, and what each was allowed."""
         typical, sizes = l2(self.noise) / math.sqrt(self.noise.size), np.abs(self.shares)
-        limit = min(5 * typical, sizes.max() / 2)
+        limit = min(thresholds.OUTLIER_DEVIATIONS * typical, sizes.max() / 2)
         return self.places[sizes > limit], limit * self.scale[sizes > limit]

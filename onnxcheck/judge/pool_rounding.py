@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck import thresholds
 from onnxcheck.custom_ops.pooling import ROUNDINGS
 from onnxcheck.findings import Side
 from onnxcheck.graph.region import Region, attribute_values
@@ -23,25 +24,26 @@ _RULES: dict[str, Callable[[Array, Array], Array]] = {
     "rounds halves up": lambda sums, cells: np.floor(sums / cells + 0.5),
     "rounds down": lambda sums, cells: np.floor(sums / cells),
 }
-_TIE = 0.01  # codes; well above float32's error in a usual window, and well below any other rule's
 
 
 def name_roundings(
     region: Region, inputs: Mapping[str, Value], results: Mapping[Side, Sequence[Value]]
 ) -> str:
-    """A sentence on the first output that is such an average, or "" if no known rule fits."""
+    """Returns a sentence on the first output that is such an average, or "" if no known rule fits."""
     for index, output in enumerate(region.outputs):
-        if (pool := _averages(output, region, inputs)) is not None:
-            rules = {side: next(_rules(pool, values[index]), None) for side, values in results.items()}
-            if len(rules) == 2 and rules["reference"] == rules["candidate"] is not None:
-                return f"in this quantised average, each side {rules['candidate']}"
-            if named := [f"the {side} {rule}" for side, rule in rules.items() if rule]:
-                return f"in this quantised average, {' and '.join(named)}"
+        pool = _averages(output, region, inputs)
+        if pool is None:
+            continue
+        rules = {side: next(_rules(pool, values[index]), None) for side, values in results.items()}
+        if len(rules) == 2 and rules["reference"] == rules["candidate"] is not None:
+            return f"in this quantised average, each side {rules['candidate']}"
+        if named := [f"the {side} {rule}" for side, rule in rules.items() if rule]:
+            return f"in this quantised average, {' and '.join(named)}"
     return ""
 
 
 def _rules(pool: Averages, got: Value) -> Iterator[str]:
-    """The rules that give exactly these codes."""
+    """Yields the rules that give exactly these codes."""
     if not isinstance(got, np.ndarray) or got.shape != pool.sums.shape or got.dtype.kind not in "iu":
         return
     limits = np.iinfo(got.dtype).min, np.iinfo(got.dtype).max
@@ -50,27 +52,30 @@ def _rules(pool: Averages, got: Value) -> Iterator[str]:
         either = rule(shifted, pool.cells), rule(pool.sums, pool.cells) + pool.zero
         if any(((codes.clip(*limits) == got) | pool.disputed).all() for codes in either):
             yield name
-    if ((np.abs((shifted / pool.cells).clip(*limits) - got) < 0.5 + _TIE) | pool.disputed).all():
+    if (
+        (np.abs((shifted / pool.cells).clip(*limits) - got) < 0.5 + thresholds.POOL_TIE_CODES) | pool.disputed
+    ).all():
         yield "rounds to nearest, with ties left to float32 noise"
 
 
 def _averages(output: ir.Value, region: Region, inputs: Mapping[str, Value]) -> Averages | None:
-    """For a QLinear pool, or a float pool between DequantizeLinear and QuantizeLinear."""
+    """Returns the exact sums of a QLinear pool, or of a float pool between DequantizeLinear and QuantizeLinear."""
 
     def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
         node = value.producer() if value else None
         return node if node and node.op_type in op_types and node in region.nodes else None
 
-    if pool := made_by(output, "QLinearAveragePool", "QLinearGlobalAveragePool"):
+    pool = made_by(output, "QLinearAveragePool", "QLinearGlobalAveragePool")
+    if pool:
         operands = list(pool.inputs)
-    elif (
-        (last := made_by(output, "QuantizeLinear"))
-        and (pool := made_by(last.inputs[0], "AveragePool", "GlobalAveragePool"))
-        and (first := made_by(pool.inputs[0], "DequantizeLinear"))
-    ):
-        operands = [*[*first.inputs, None][:3], *last.inputs[1:]]
     else:
-        return None
+        quantize = made_by(output, "QuantizeLinear")
+        pool = quantize and made_by(quantize.inputs[0], "AveragePool", "GlobalAveragePool")
+        dequantize = pool and made_by(pool.inputs[0], "DequantizeLinear")
+        if not (quantize and pool and dequantize):
+            return None
+        codes, scale, zero, *_ = *dequantize.inputs, None
+        operands = [codes, scale, zero, *quantize.inputs[1:]]
     present = [value for value in operands if value]
     tapped = Region.carve(region.nodes, present, region.opsets)
     try:

@@ -1,23 +1,25 @@
-"""Whether the steps of a quantised site explain its error, and what is wrong if they do not."""
+"""Measures what the steps and ranges of a quantised site explain of its error. `site` decides from that."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck import thresholds
+from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.changes import gain
+from onnxcheck.align.narrowing import EIGHT_BIT_UNIT
 from onnxcheck.align.views import Grid, grid_after
-from onnxcheck.align.walk import Site, Walk
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.worker import Failure
+from onnxcheck.backends.outcome import Failure
 from onnxcheck.numerics.distance import distance, l2
 from onnxcheck.numerics.dtypes import Array, is_float, is_integer
 
-_STEP_NOISE = 12**-0.5  # the rms error of rounding to the nearest step, in steps
-_PACKED_NOISE = 2  # units: a block of normal weights spans about 6 deviations, and 6 / sqrt(12) is 1.7
-_MOST_ELEMENTS = 1 << 16  # from which a tensor's spread is taken
+_STEP_NOISE = 1 / math.sqrt(12)  # the rms error of rounding to the nearest step, in steps
+_SAMPLE = 1 << 16  # elements from which a tensor's spread is taken
+_UINT8_STEPS = 255
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,18 @@ class Fit:
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, grid: Grid, data: Array, of_result: bool) -> "Fit":
+        """Measures one tensor. A value within a step of the range does not count as clipped."""
         (bottom, top), step = grid.range, abs(grid.scale)
         low, high = float(data.min()), float(data.max())
         beyond = data[(data < bottom - step) | (data > top + step)].astype(np.float64)
         error = l2(beyond - beyond.clip(bottom, top)) / l2(data.astype(np.float64)) if beyond.size else 0.0
         used = (max(high, 0) - min(low, 0)) / (top - bottom)
         return cls(grid, low, high, beyond.size / data.size, error, used, of_result)
+
+    @property
+    def uses_its_codes(self) -> bool:
+        """Whether the values span enough of the range to show that the scale is not too large."""
+        return self.used >= thresholds.FEW_CODES_SHARE
 
     def __str__(self) -> str:
         bottom, top = self.grid.range
@@ -50,47 +58,48 @@ class Fit:
         )
 
 
-def fits(walk: Walk, site: Site) -> Iterator[Fit]:
-    """For the site's result, and for the inputs that it quantises itself."""
-    tensors = [(site.view.grid, walk.results(site)[0], True)] if site.view.grid else []
+def fits(alignment: Alignment, site: Site) -> list[Fit]:
+    """Returns the fit of the site's result, and of each input that the site quantises itself."""
+    tensors = [(site.view.grid, alignment.results(site)[0], True)] if site.view.grid else []
     for node in site.converted.nodes:
         grid = grid_after(node, 0) if node.op_type == "QuantizeLinear" else None
+        source = node.inputs[0] if grid else None
         # On the result's own grid, what is clipped here may be what the original's Relu removes.
-        if grid and grid != site.view.grid and (value := node.inputs[0]) and value in site.converted.inputs:
-            tensors.append((grid, walk.given(value), False))
-    return (Fit.of(grid, data, own) for grid, data, own in tensors if _is_float_tensor(data))
+        if grid and grid != site.view.grid and source and source in site.converted.inputs:
+            tensors.append((grid, alignment.given(source), False))
+    return [Fit.of(grid, data, of_result) for grid, data, of_result in tensors if _is_float_tensor(data)]
 
 
-def explained_errors(walk: Walk, site: Site) -> Iterator[float]:
-    """The relative error that the site's steps lead one to expect: first as they are, then, at the cost of a
-    run, with what the nodes make of them. The result's own steps come after every node, and do not grow.
-    """
-    noises, last = dict(_noises(walk, site)), site.converted.nodes[-1]
-    yield math.hypot(*noises.values())
-    codes = last.inputs[0] if last.op_type == "DequantizeLinear" else site.converted.outputs[0]
-    final = noises.pop(codes, 0.0)
-    if inner := math.hypot(*noises.values()):
-        yield math.hypot(final, amplified(walk, site, inner))
+def unexplained_beyond(alignment: Alignment, site: Site, site_fits: Sequence[Fit]) -> float | None:
+    """Returns the error that steps and clipping explain if the site's is far beyond it, and else None."""
+    # What clipping does to the result is known. What it does through an input is only estimated.
+    known = sum(fit.clipping_error for fit in site_fits if fit.of_result)
+    of_inputs = math.hypot(*(fit.clipping_error for fit in site_fits if not fit.of_result))
+    for steps in _errors_of_steps(alignment, site):
+        explained = math.hypot(min(thresholds.CLIPPING_MAX_ERROR, of_inputs), steps)
+        if site.error <= known + thresholds.QUANTIZED_SITE_MARGIN * explained:
+            return None
+    return explained
 
 
-def amplified(walk: Walk, site: Site, noise: float) -> float:
-    """The relative error of the original's nodes when their inputs have this much noise, and no less."""
-    rng, inputs = np.random.default_rng(0), walk.inputs(site)
+def amplified(alignment: Alignment, site: Site, noise: float) -> float:
+    """Returns the error of the original's nodes when their inputs have this much noise, and no less than that."""
+    rng, inputs = np.random.default_rng(0), alignment.inputs(site)
     for value, data in inputs.items():
         if _is_float_tensor(data):
-            inputs[value] = np.asarray(data + noise * _rms(data) * rng.standard_normal(data.shape)).astype(
-                data.dtype
-            )
-    noisy = walk.original.run(site.original, inputs.__getitem__)
-    spread = 0 if isinstance(noisy, Failure) else distance(walk.results(site)[0], noisy[0])
+            noisy = data + noise * _rms(data) * rng.standard_normal(data.shape)
+            inputs[value] = np.asarray(noisy).astype(data.dtype)
+    outcome = alignment.original.runner.run(site.original, inputs.__getitem__)
+    spread = 0 if isinstance(outcome, Failure) else distance(alignment.results(site)[0], outcome[0])
     return max(noise, spread if math.isfinite(spread) else 0)
 
 
 def diagnosis(expected: Value, actual: Value) -> str:
-    """What the errors themselves say of their cause."""
+    """Says what the errors themselves show of their cause."""
     if not _is_float_tensor(expected) or expected.shape != actual.shape:
         return ""
-    if (factor := gain(expected, actual)) is not None:
+    factor = gain(expected, actual)
+    if factor is not None:
         return f"the result is {factor:.3g} times the original's, as from a wrong scale"
     errors = actual.astype(np.float64) - expected
     if abs(errors.mean()) > errors.std():
@@ -98,24 +107,47 @@ def diagnosis(expected: Value, actual: Value) -> str:
     return "no one factor or offset explains it, so look at the quantised weights and their zero points"
 
 
-def _noises(walk: Walk, site: Site) -> Iterator[tuple[ir.Value | None, float]]:
-    """The relative rounding noise of each quantised tensor: a step against the spread of its codes."""
-    trace, shown = walk.converted, False
-    if site.narrowed.unit > 2.0**-8:  # too few bits for this estimate, or packed
-        yield None, _PACKED_NOISE * site.narrowed.unit
-    tensors: dict[ir.Value, None] = {}
+def _errors_of_steps(alignment: Alignment, site: Site) -> Iterator[float]:
+    """Yields the error to expect from the steps: as they are, and then with what the nodes make of them.
+
+    The second costs a run. The result's own steps come after every node, and do not grow.
+    """
+    noises, last = dict(_noises(alignment, site)), site.converted.nodes[-1]
+    yield math.hypot(*noises.values())
+    codes = last.inputs[0] if last.op_type == "DequantizeLinear" else site.converted.outputs[0]
+    of_result = noises.pop(codes, 0.0)
+    inner = math.hypot(*noises.values())
+    if inner:
+        yield math.hypot(of_result, amplified(alignment, site, inner))
+
+
+def _noises(alignment: Alignment, site: Site) -> Iterator[tuple[ir.Value | None, float]]:
+    """Yields the relative rounding noise of each quantised tensor: a step against the spread of its codes."""
+    trace, shows_activations = alignment.converted, False
+    if site.narrowed.unit > EIGHT_BIT_UNIT:  # too few bits for this estimate, or packed
+        yield None, thresholds.PACKED_NOISE_UNITS * site.narrowed.unit
+    for value in _coded_tensors(alignment, site):
+        data = trace[value]
+        if data.size > 1:
+            shows_activations |= value in trace
+            yield value, _STEP_NOISE / max(float(_thinned(data).std()), _STEP_NOISE)
+    if not shows_activations:  # a fused op may quantise its input inside
+        for value, data in alignment.inputs(site).items():
+            rms = _rms(data) if _is_float_tensor(data) else 0
+            if rms:
+                yield value, _STEP_NOISE * float(np.ptp(data)) / _UINT8_STEPS / rms
+
+
+def _coded_tensors(alignment: Alignment, site: Site) -> list[ir.Value]:
+    """Returns the site's quantised activations, and each node's weight. Smaller constants are zero points."""
+    tensors = []
     for node in site.converted.nodes:
         codes = [x for x in (*node.inputs, *node.outputs) if x and x.dtype and _holds_codes(x.dtype.numpy())]
-        weights = [x for x in codes if x.const_value is not None]  # and their zero points, which are smaller
-        tensors |= dict.fromkeys(x for x in codes if x in trace)
-        tensors |= dict.fromkeys(sorted(weights, key=lambda x: -x.const_value.size)[:1])  # type: ignore[union-attr]
-    for value in tensors:
-        if (data := trace[value]).size > 1:
-            shown |= value in trace
-            yield value, _STEP_NOISE / max(float(_thinned(data).std()), _STEP_NOISE)
-    for value, data in () if shown else walk.inputs(site).items():  # a fused op may quantise its input inside
-        if _is_float_tensor(data) and (rms := _rms(data)):
-            yield value, _STEP_NOISE * float(np.ptp(data)) / 255 / rms
+        tensors += [value for value in codes if value in alignment.converted]
+        sizes = {value: value.const_value.size for value in codes if value.const_value is not None}
+        if sizes:
+            tensors.append(max(sizes, key=sizes.__getitem__))
+    return list(dict.fromkeys(tensors))
 
 
 def _holds_codes(dtype: np.dtype[np.generic]) -> bool:
@@ -127,8 +159,8 @@ def _is_float_tensor(data: Value) -> bool:
 
 
 def _thinned(data: Array) -> Array:
-    places = np.random.default_rng(0).integers(data.size, size=_MOST_ELEMENTS)
-    return (data.flat[places] if data.size > _MOST_ELEMENTS else data).astype(np.float64)
+    places = np.random.default_rng(0).integers(data.size, size=_SAMPLE)
+    return (data.flat[places] if data.size > _SAMPLE else data).astype(np.float64)
 
 
 def _rms(data: Array) -> float:

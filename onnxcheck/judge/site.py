@@ -1,217 +1,245 @@
-"""The verdict on one site, from its own error."""
+"""Judges one site of `compare`: whether the converted nodes compute what the original's do.
+
+| the site | is judged by |
+|---|---|
+| at equal precision, or with --atol or --rtol | `_at_equal_precision`: the bounds of a region |
+| in float16, bfloat16, or float32 from float64 | `_in_narrow_float`: the bounds of that type |
+| in integers or 8-bit floats | `_quantized`: its steps, which `quantization` measures |
+
+In the last two, `weigh` then drops a fault that does not reach the model's outputs.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 from msgspec import structs
 
-from onnxcheck.align.changes import changes, draw_changed, settings_changed
-from onnxcheck.align.trace import draws
-from onnxcheck.align.walk import Site, Walk
+from onnxcheck import thresholds
+from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.changes import Change, changes, draw_changed, settings_changed
+from onnxcheck.align.sameness import draws
 from onnxcheck.backends.base import Value
 from onnxcheck.custom_ops.registry import kernel_of
-from onnxcheck.findings import Note, Status, Symptom
+from onnxcheck.findings import Kind, Note, Symptom
 from onnxcheck.graph.region import name_of
-from onnxcheck.judge import quantization
-from onnxcheck.judge.against_oracle import outline
-from onnxcheck.judge.screen import screen
-from onnxcheck.judge.values import Policy, judge_region
-from onnxcheck.numerics.distance import distance, pairs
+from onnxcheck.judge import quantization, symptoms
+from onnxcheck.judge.closeness import differ_by_rounding
+from onnxcheck.judge.judgement import Doubt, Judgement, Policy
+from onnxcheck.judge.quantization import Fit
+from onnxcheck.judge.values import judge_values
+from onnxcheck.numerics.distance import pairs
 from onnxcheck.numerics.dtypes import is_float
 from onnxcheck.numerics.precision import Precision
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, right_values
 
-_LARGEST = 96  # nodes: a site beyond this was not aligned, and bounds that long would prove nothing
-_GROSS, _GROSS_REDUCED = 1e-2, 0.5  # relative errors at which such a site is wrong all the same
 _PRECISIONS: dict[str, Precision] = {"float32": "all-f32", "float16": "all-f16", "bfloat16": "all-bf16"}
-_ROUNDINGS = 4  # units of a narrow float that need no closer look
-
-# docs/compare.md states these too.
-_MARGIN = 4  # times the error that a quantised site's steps explain
-_CALIBRATED = 0.15  # the relative error by clipping that a calibration may accept
-_FEW_CODES = 1 / 8  # of those that the type has
-_FEW_CODES_IMPACT = 0.05
-
-
-@dataclass
-class Ruling:
-    status: Status = "pass"
-    symptom: Symptom | None = None
-    cause: str = ""
-    reason: str = ""
-    notes: list[Note] = field(default_factory=list)
-    clipped: float | None = None
-    few_codes: bool = False  # the symptom is that these inputs leave most codes unused
-    uses_codes: bool = False  # and these do not
+_SHOWN_CHANGES = 3
 
 
 def is_reduced(site: Site, policy: Policy) -> bool:
-    """Whether the site's error is judged by what it does to the outputs."""
-    return bool(site.narrowed) and not site.failure and (policy.atol, policy.rtol) == (None, None)
+    """Tells whether a site is judged as one at reduced precision."""
+    return bool(site.narrowed) and not site.failure and not policy.has_tolerances
 
 
-def rule(walk: Walk, site: Site, policy: Policy) -> Ruling:
-    """At equal precision, or by fixed tolerances."""
-    node = site.converted.nodes[-1]
-    if draws(node):
-        return _rule_random(walk, site)
-    if failure := site.failure:
-        if failure.kind == "unsupported":
-            return Ruling("unsupported", reason=failure.message)
-        symptom = Symptom(kind=failure.kind, wrong_side="candidate", message=failure.message)
-        return _failed(walk, site, symptom)
-    if site.copied:
-        return Ruling("python" if kernel_of(node) else "pass")
-    ruling = _held_to_bounds(walk, site, policy)
-    if ruling.symptom and ruling.symptom.kind == "value" and (policy.atol, policy.rtol) == (None, None):
-        return _second_opinion(walk, site, policy, ruling)
-    if ruling.status == "pass" and len(site.original.nodes) == len(site.converted.nodes) == 1:
-        for change in settings_changed(walk, site):
-            if "'s weight" in change:
-                ruling.notes.append(_note("unexercised", f"{change}, to no effect on these inputs"))
-    return ruling
-
-
-def rule_reduced(walk: Walk, site: Site, policy: Policy, impact: float) -> Ruling:
-    """An error that the new type does not explain is a finding if it reaches the outputs, and else a note."""
-    expected, actual = walk.results(site)
-    fits = list(quantization.fits(walk, site))
-    if site.error == math.inf:
-        ruling = _rule_special(walk, site, expected, actual)
+def judge_site(alignment: Alignment, site: Site, policy: Policy, fits: Sequence[Fit]) -> Judgement:
+    """Judges a site by its own error. `fits` says how its values lie on their quantised ranges, if it has any."""
+    if not is_reduced(site, policy):
+        judgement = _at_equal_precision(alignment, site, policy)
+    elif site.error == math.inf:
+        judgement = _with_other_special_values(alignment, site)
     elif _is_unaligned(site):
-        ruling = _rule_unaligned(walk, site, _GROSS_REDUCED)
+        judgement = _without_bounds(site, thresholds.REDUCED_NO_BOUND_MAX_ERROR)
     elif site.narrowed.is_quantized:
-        ruling = _rule_quantized(walk, site, fits, impact)
-    elif site.error > _ROUNDINGS * site.narrowed.unit and (held := _PRECISIONS.get(site.narrowed.name)):
-        ruling = _rule_narrow(walk, site, replace(policy, candidate=held))
+        judgement = _quantized(alignment, site, fits)
     else:
-        ruling = Ruling()
-    if ruling.symptom and impact <= min(site.narrowed.unit, 2.0**-8):
-        told = f"{ruling.cause or ruling.symptom.message}, but that does not reach the outputs"
-        ruling = Ruling(notes=[_note("harmless", told)])
-    return replace(
-        ruling,
-        clipped=max((fit.clipped for fit in fits), default=None),
-        uses_codes=all(fit.used >= _FEW_CODES for fit in fits),
-    )
+        judgement = _in_narrow_float(alignment, site, policy)
+    return replace(judgement, fallback=frozenset(site.node_names)) if alignment.fell_back(site) else judgement
 
 
-def _rule_random(walk: Walk, site: Site) -> Ruling:
-    if not (changed := draw_changed(walk, site)):
-        return Ruling("random")
-    symptom = Symptom(kind="value", wrong_side="candidate", message="it draws from another distribution")
-    return Ruling("fail", symptom, "; ".join(changed))
+def weigh(
+    judgement: Judgement, site: Site, policy: Policy, impact: float | None, of_zero_signs: float | None
+) -> Judgement:
+    """Takes into account what the site's error, and the signs of its zeros, do to the model's outputs.
+
+    An impact of None was not measured. That is not zero, and excuses nothing.
+    """
+    if judgement.zero_sign and of_zero_signs is not None and of_zero_signs > thresholds.NO_BOUND_MAX_ERROR:
+        return _failed_with(judgement.zero_sign, [])
+    if impact is None or not (judgement.symptom and is_reduced(site, policy)):
+        return judgement
+    passed = Judgement(fallback=judgement.fallback)
+    if judgement.provisional and impact <= thresholds.FEW_CODES_MIN_IMPACT:
+        return passed
+    if impact <= min(site.narrowed.unit, thresholds.HARMLESS_MAX_IMPACT):
+        message = f"{judgement.cause or judgement.symptom.message}, but that does not reach the outputs"
+        return passed.noting(Note(kind="harmless", message=message))
+    return judgement
 
 
-def _rule_narrow(walk: Walk, site: Site, policy: Policy) -> Ruling:
-    """The bounds of a narrow float allow for sums in that type, so a setting that changed is held to less."""
-    ruling = replace(_held_to_bounds(walk, site, policy), notes=[])
-    if not ruling.symptom and any(settings_changed(walk, site)):
-        explained = quantization.amplified(walk, site, _ROUNDINGS * site.narrowed.unit)
+def _at_equal_precision(alignment: Alignment, site: Site, policy: Policy) -> Judgement:
+    last = site.converted.nodes[-1]
+    if draws(last):
+        changed = draw_changed(alignment, site)
+        return (
+            _failed_with(_symptom("value", "it draws from another distribution"), changed)
+            if changed
+            else Judgement("random")
+        )
+    if site.failure and site.failure.kind == "unsupported":
+        return Judgement("unsupported", site.failure.message)
+    if site.failure:
+        return _failed(alignment, site, symptoms.of_failure(site.failure, "candidate"))
+    if site.copied:
+        return Judgement("python" if kernel_of(last) else "pass")
+    if _is_unaligned(site) and not policy.has_tolerances:
+        is_close = differ_by_rounding(
+            site.original, site.original.outputs[0], *alignment.results(site), policy
+        )
+        return Judgement() if is_close else _without_bounds(site, thresholds.NO_BOUND_MAX_ERROR)
+    judgement = _held_to_bounds(alignment, site, policy)
+    if judgement.symptom and judgement.symptom.kind == "value" and not policy.has_tolerances:
+        return _second_opinion(alignment, site, policy, judgement)
+    if judgement.status == "pass" and len(site.original.nodes) == len(site.converted.nodes) == 1:
+        weights = (x.description for x in settings_changed(alignment, site) if x.kind == "weight")
+        return judgement.noting(
+            *(Note(kind="unexercised", message=f"{x}, to no effect on these inputs") for x in weights)
+        )
+    return judgement
+
+
+def _in_narrow_float(alignment: Alignment, site: Site, policy: Policy) -> Judgement:
+    """Holds a site to the bounds of its narrow type.
+
+    Those allow for sums in that type, so a site with a changed attribute or weight is held to less.
+    """
+    few_roundings = thresholds.NARROW_FLOAT_SITE_UNITS * site.narrowed.unit
+    if site.error <= few_roundings or site.narrowed.name not in _PRECISIONS:
+        return Judgement()
+    judgement = _held_to_bounds(alignment, site, replace(policy, candidate=_PRECISIONS[site.narrowed.name]))
+    if not judgement.symptom and any(settings_changed(alignment, site)):
+        explained = quantization.amplified(alignment, site, few_roundings)
         if site.error > explained:
-            return _failed(walk, site, _off_by(site, f"where {site.narrowed.name} explains {explained:.2g}"))
-    return ruling
+            return _failed(
+                alignment, site, _off_by(site, f"where {site.narrowed.name} explains {explained:.2g}")
+            )
+    return replace(judgement, notes=())  # they would say that a narrow type is less accurate
 
 
-def _held_to_bounds(walk: Walk, site: Site, policy: Policy) -> Ruling:
-    expected, actual = walk.results(site)
-    if _is_unaligned(site) and (policy.atol, policy.rtol) == (None, None):
-        close = screen(site.original, site.original.outputs[0], expected, actual, 2.0**-24)
-        return Ruling() if close else _rule_unaligned(walk, site, _GROSS)
-    judgement = judge_region(site.original, _by_name(walk.inputs(site)), [expected], [actual], policy)
+def _quantized(alignment: Alignment, site: Site, fits: Sequence[Fit]) -> Judgement:
+    """Holds a site to what its quantisation steps explain, and its ranges to the values that they get."""
+    too_much_clipping = max(thresholds.CLIPPING_MAX_ERROR, thresholds.CLIPPING_MIN_SHARE * site.error)
+    for fit in fits:
+        if fit.clipping_error > too_much_clipping:
+            return Judgement.failed(_off_by(site, f"with {fit.clipped:.1%} of the values clipped"), str(fit))
+    explained = quantization.unexplained_beyond(alignment, site, fits)
+    wasteful = next((fit for fit in fits if fit.used and not fit.uses_its_codes), None)
+    if wasteful and site.error > thresholds.CLIPPING_MAX_ERROR and explained is None:
+        # One faint sample leaves most codes unused, so other samples may yet clear the site.
+        symptom = _off_by(site, f"with {wasteful.used:.1%} of the codes in use")
+        return Judgement.failed(symptom, str(wasteful), provisional=True)
+    if explained is None:
+        return Judgement()
+    judgement = _failed(
+        alignment, site, _off_by(site, f"where the quantisation steps explain {explained:.2g}")
+    )
+    return replace(judgement, cause=judgement.cause or quantization.diagnosis(*alignment.results(site)))
+
+
+def _held_to_bounds(alignment: Alignment, site: Site, policy: Policy) -> Judgement:
+    """Judges the converted result as if the original's nodes had given it."""
+    expected, actual = alignment.results(site)
+    judgement = judge_values(site.original, _by_name(alignment.inputs(site)), [expected], [actual], policy)
     if judgement.symptom:
-        return _failed(walk, site, judgement.symptom)
-    if judgement.status == "unjudged" and site.error > (_GROSS_REDUCED if site.narrowed else 10 * _GROSS):
-        return _failed(walk, site, _off_by(site, "and no bound could be derived"))
-    return Ruling(judgement.status, reason=judgement.reason, notes=judgement.notes)
+        return _failed(alignment, site, judgement.symptom)
+    gross = thresholds.REDUCED_NO_BOUND_MAX_ERROR if site.narrowed else thresholds.GROSS_ERROR
+    if judgement.status == "unjudged" and site.error > gross:
+        return _failed(alignment, site, _off_by(site, "and no bound could be derived"))
+    return judgement
 
 
-def _second_opinion(walk: Walk, site: Site, policy: Policy, ruling: Ruling) -> Ruling:
-    """The converted nodes may be right in exact arithmetic. Then their rounding is at fault, or the backend."""
-    if _is_unaligned(site):
-        return ruling
-    inputs = _by_name({value: walk.given(value) for value in site.converted.inputs})
-    expected, actual = walk.results(site)
+def _second_opinion(alignment: Alignment, site: Site, policy: Policy, failure: Judgement) -> Judgement:
+    """Asks whether the converted nodes are right in exact arithmetic.
+
+    If they are, the fault is that of their rounding, which is only a note, or that of the backend.
+    """
+    inputs = _by_name({value: alignment.given(value) for value in site.converted.inputs})
+    expected, actual = alignment.results(site)
     try:
         [exact] = right_values(site.converted, inputs)
     except (NoOracle, InvalidInputs):
-        return ruling
-    if distance(expected, site.view.decode(exact)) > site.error / 8:
-        return ruling
-    if judge_region(site.converted, inputs, None, [site.view.encode(actual)], policy).status == "pass":
-        return Ruling(notes=[_note("accuracy", "the converted nodes are equivalent, but round more")])
+        return failure
+    original_inputs = _by_name(alignment.inputs(site))
+    if (
+        judge_values(site.original, original_inputs, [expected], [site.view.decode(exact)], policy).status
+        != "pass"
+    ):
+        return failure
+    if judge_values(site.converted, inputs, None, [site.view.encode(actual)], policy).status == "pass":
+        return Judgement().noting(
+            Note(kind="accuracy", message="the converted nodes are equivalent, but round more")
+        )
     cause = "the converted nodes are equivalent, and the backend computes them wrongly; try `onnxcheck check`"
-    return replace(ruling, cause=cause)
+    return replace(failure, cause=cause)
 
 
-def _rule_special(walk: Walk, site: Site, expected: Value, actual: Value) -> Ruling:
+def _with_other_special_values(alignment: Alignment, site: Site) -> Judgement:
+    """Describes a site whose error is infinite: its shape, its type, or its NaN and infinities differ."""
+    expected, actual = alignment.results(site)
+    if symptom := symptoms.of_form("", expected, actual, "candidate"):
+        return _failed(alignment, site, symptom)
     for right, got in pairs(expected, actual):
-        if right is None or got is None or right.shape != got.shape:
-            message = f"the shape is {outline(actual)}, and should be {outline(expected)}"
-            return _failed(walk, site, Symptom(kind="shape", wrong_side="candidate", message=message))
-        if right.dtype != got.dtype:
-            message = f"the type is {got.dtype}, and should be {right.dtype}"
-            return _failed(walk, site, Symptom(kind="dtype", wrong_side="candidate", message=message))
-        if is_float(right.dtype) and (wrong := np.isfinite(right) != np.isfinite(got)).any():
-            message = f"{wrong.sum():,} of {wrong.size:,} elements are finite on one side only"
-            symptom = Symptom(kind="special", wrong_side="candidate", message=message)
-            if (largest := np.abs(right[wrong]).max()) < math.inf and np.isinf(site.view.encode(right)).any():
-                return Ruling("fail", symptom, f"values up to {largest:.3g} overflow {site.narrowed.name}")
-            ruling = _failed(walk, site, symptom)
-            return replace(
-                ruling, cause=ruling.cause or f"a value inside leaves the range of {site.narrowed.name}"
-            )
-    return _failed(
-        walk, site, Symptom(kind="special", wrong_side="candidate", message="its NaN or infinities differ")
-    )
+        if right is None or got is None or not is_float(right.dtype):
+            continue
+        wrong = np.isfinite(right) != np.isfinite(got)
+        if not wrong.any():
+            continue
+        symptom = _symptom(
+            "special", f"{wrong.sum():,} of {wrong.size:,} elements are finite on one side only"
+        )
+        largest = np.abs(right[wrong]).max()
+        if largest < math.inf and np.isinf(site.view.encode(right)).any():
+            return Judgement.failed(symptom, f"values up to {largest:.3g} overflow {site.narrowed.name}")
+        judgement = _failed(alignment, site, symptom)
+        return replace(
+            judgement, cause=judgement.cause or f"a value inside leaves the range of {site.narrowed.name}"
+        )
+    return _failed(alignment, site, _symptom("special", "its NaN or infinities differ"))
 
 
-def _rule_quantized(walk: Walk, site: Site, fits: list[quantization.Fit], impact: float) -> Ruling:
-    for fit in fits:
-        if fit.clipping_error > max(_CALIBRATED, site.error / 2):
-            return Ruling("fail", _off_by(site, f"with {fit.clipped:.1%} of the values clipped"), str(fit))
-        if 0 < fit.used < _FEW_CODES and impact > _FEW_CODES_IMPACT and site.error > _CALIBRATED:
-            symptom = _off_by(site, f"with {fit.used:.1%} of the codes in use")
-            return Ruling("fail", symptom, str(fit), few_codes=True)
-    # What clipping does to the result is known. What it does through an input is only estimated.
-    known = sum(fit.clipping_error for fit in fits if fit.of_result)
-    clipping = min(_CALIBRATED, math.hypot(*(fit.clipping_error for fit in fits if not fit.of_result)))
-    for steps in quantization.explained_errors(walk, site):
-        if site.error <= known + _MARGIN * (explained := math.hypot(clipping, steps)):
-            return Ruling()
-    ruling = _failed(walk, site, _off_by(site, f"where the quantisation steps explain {explained:.2g}"))
-    return replace(ruling, cause=ruling.cause or quantization.diagnosis(*walk.results(site)))
-
-
-def _rule_unaligned(walk: Walk, site: Site, gross: float) -> Ruling:
+def _without_bounds(site: Site, gross: float) -> Judgement:
     if site.error > gross:
-        return Ruling("fail", _off_by(site, "and no tensor inside matches one of the converted model's"))
-    return Ruling("unjudged", reason=f"not aligned; together these nodes differ by {site.error:.2g}")
+        return Judgement.failed(_off_by(site, "and no tensor inside matches one of the converted model's"))
+    return Judgement.unjudged(
+        Doubt.NOT_ALIGNED, f"not aligned; together these nodes differ by {site.error:.2g}"
+    )
 
 
 def _is_unaligned(site: Site) -> bool:
-    return (
-        sum(x.dtype != ir.DataType.INT64 for node in site.original.nodes for x in node.outputs[:1]) > _LARGEST
-    )
+    """Tells whether a site is too large for bounds. Shape arithmetic does not count."""
+    size = sum(x.dtype != ir.DataType.INT64 for node in site.original.nodes for x in node.outputs[:1])
+    return size > thresholds.SITE_MAX_NODES
+
+
+def _symptom(kind: Kind, message: str) -> Symptom:
+    return Symptom(kind=kind, wrong_side="candidate", message=message)
 
 
 def _off_by(site: Site, detail: str) -> Symptom:
-    error = site.error if math.isfinite(site.error) else None
-    message = f"its own relative error is {site.error:.2g}, {detail}"
-    return Symptom(kind="value", wrong_side="candidate", message=message, relative_error=error)
+    symptom = _symptom("value", f"its own relative error is {site.error:.2g}, {detail}")
+    return structs.replace(symptom, relative_error=site.error if math.isfinite(site.error) else None)
 
 
-def _failed(walk: Walk, site: Site, symptom: Symptom) -> Ruling:
+def _failed(alignment: Alignment, site: Site, symptom: Symptom) -> Judgement:
+    return _failed_with(symptom, changes(alignment, site)[:_SHOWN_CHANGES])
+
+
+def _failed_with(symptom: Symptom, changed: Iterable[Change]) -> Judgement:
     if symptom.wrong_side == "unknown":  # the original is what the converted model should equal
         symptom = structs.replace(symptom, wrong_side="candidate")
-    return Ruling("fail", symptom, "; ".join(changes(walk, site)[:3]))
-
-
-def _note(kind: str, message: str) -> Note:
-    return Note(kind=kind, message=message)
+    return Judgement.failed(symptom, "; ".join(change.description for change in changed))
 
 
 def _by_name(tensors: Mapping[ir.Value, Value]) -> dict[str, Value]:

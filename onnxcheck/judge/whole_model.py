@@ -1,105 +1,226 @@
-"""Whether rounding explains a difference at the end of a whole model.
+"""Judges a model that ran uncut on the candidate, for `check` and `compare` alike.
 
-No fixed threshold can say: a healthy int8 model moves by 10% when one weight moves by one ulp. So the
-difference is held against the spread of runs in which every region's results are given rounding noise.
+Its parts, the regions or sites, have been judged one by one. But some faults vanish at any cut, so the error at
+the outputs must be *explained*: by rounding, and by what those parts are known to do. A *replay* runs the parts
+one after the other, each on the results of those before, and so shows what they add up to.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
-import numpy as np
-
+from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
-from onnxcheck.numerics.distance import distance
-from onnxcheck.numerics.dtypes import Array, is_float
-from onnxcheck.numerics.precision import Precision, unit_roundoff
+from onnxcheck.backends.outcome import Failure, Outcome, Outputs
+from onnxcheck.backends.pair import Observation, Pair
+from onnxcheck.backends.worker import Job
+from onnxcheck.findings import Note, Symptom
+from onnxcheck.graph.region import Region, name_of
+from onnxcheck.judge import symptoms
+from onnxcheck.judge.judgement import Doubt, Judgement, Policy
+from onnxcheck.judge.region import judge_region
+from onnxcheck.judge.spread import Divergence, Noise, gaps
+from onnxcheck.judge.threads import on_one_thread, threads_move_as_much
+from onnxcheck.judge.values import judge_values
+from onnxcheck.judge.verdict import Gap
+from onnxcheck.numerics.distance import distance, is_exact
 
-#: The seed of each run, and its noise in units of rounding. A near tie flips in one of two opposite runs.
-RUNS = ((0, 1), (1, 3), (2, 8), (2, -8), (3, 8), (3, -8))
-# Healthy differences were within 4 times the spread, and a relative fault of 1e-4 at least 1,400 times.
-_MARGIN = 10
-# In units of rounding. Two runs this close differ by no more than the last few ops' rounding.
-_FLOOR = 8
-# The regions' own differences may raise that, but only so far: a fault of 1e-5 is 168 units of float32.
-_HIGHEST_FLOOR = 64
-_DRAWS = 65521  # for each tensor, repeated. A prime, so that the noise does not line up with an axis
-_TYPICAL_CODE = 32
+Values = Mapping[str, Value]  # by the names of the model's outputs
+ReplaySide = Literal["reference", "candidate"]
+#: Replays the parts on one side, with noise or without. Returns None if that does not get through.
+Replay = Callable[[ReplaySide, Noise | None], Values | None]
+
+_ONLY_WHOLE = "only the whole-model run shows it"
 
 
-class Noise:
-    def __init__(self, precision: Precision, seed: int, amplitude: float) -> None:
-        self.precision, self.amplitude, self.rng = precision, amplitude, np.random.default_rng(seed)
+@dataclass(frozen=True)
+class Parts:
+    """What a model's parts have shown on one sample."""
 
-    def add(self, value: Value, least: float, *, rounded: bool) -> Value:
-        """`least` is the `distance` that the two sides showed for this tensor, and was accepted."""
-        if not isinstance(value, np.ndarray) or not value.size:
-            return value
-        if is_float(value.dtype):
-            return self._jitter(value, max(unit_roundoff(value.dtype, self.precision), least * (least < 1)))
-        if rounded and value.dtype.kind in "iu" and value.itemsize <= 2 and value.size > 1:
-            return self._flip(value, max(_TYPICAL_CODE * unit_roundoff(np.float32, self.precision), least))
-        return value
+    expected: Values  # the outputs to judge, as the reference gave them
+    replay: Replay
+    accepted: Sequence[float] = ()  # the differences with which parts passed
+    differ: bool = False  # by more than rounding: they have findings, or they were converted
 
-    @np.errstate(all="ignore")
-    def _jitter(self, value: Array, size: float) -> Array:
-        wide: Array = value.astype(np.float64 if value.dtype == np.float64 else np.float32).reshape(-1)
-        if all(np.array_equal(x, np.rint(x)) for x in (wide[:64], wide)):  # sizes and masks do not round
-            return value
-        noise = self.rng.random(min(wide.size, _DRAWS), np.float32) - 0.5
-        noise *= math.sqrt(12) * self.amplitude * size  # that of a uniform draw with unit variance
-        for start in range(0, wide.size, _DRAWS):
-            chunk = wide[start : start + _DRAWS]
-            moved = (chunk + chunk * noise[: chunk.size]).astype(value.dtype, copy=False)
-            np.copyto(chunk, moved, "unsafe", where=np.isfinite(moved))
-        return wide.astype(value.dtype, copy=False).reshape(value.shape)
 
-    def _flip(self, codes: Array, share: float) -> Array:
-        """Quantised values do not move a little. A few of them move by one code."""
-        places = self.rng.integers(
-            codes.size, size=self.rng.poisson(abs(self.amplitude) * share * codes.size)
+@dataclass(frozen=True)
+class WholeRun:
+    """A model's run on the candidate, and the means to repeat it."""
+
+    pair: Pair
+    job: Job
+    outcome: Outputs
+    names: Sequence[str]  # of the model's outputs, in order
+    # The model as one region, with its inputs, if the oracle may be asked about it.
+    for_oracle: tuple[Region, Mapping[str, Value]] | None = None
+
+    def named(self, outcome: Outputs) -> Values:
+        """Returns the outputs of this model by name."""
+        return dict(zip(self.names, outcome.values, strict=True))
+
+
+def judge_whole_model(run: WholeRun, parts: Parts, policy: Policy) -> Judgement:
+    """Judges whether rounding and the parts explain the outputs. Cheap tests come first."""
+    divergences = _discounted(run.named(run.outcome), parts, policy)
+    if divergences is None:
+        return Judgement.unjudged(Doubt.ROUNDING_DECIDES, "its nodes cannot run one after the other")
+    unexplained = _unexplained(divergences)
+    if unexplained is None:
+        return _passed(divergences)
+
+    alone = on_one_thread(run.pair.candidate, run.job, run.outcome)
+    without_threads = alone and _discounted(run.named(alone), parts, policy)
+    if alone and without_threads and _unexplained(without_threads) is None:
+        return _blame_threads(run, unexplained, distance(alone.values, run.outcome.values))
+    return _blame_whole(run, unexplained, divergences, policy)
+
+
+def judge_failed_whole_model(failure: Failure, on_reference: Callable[[], Outcome]) -> Judgement:
+    """Judges a model that gave no outputs. `on_reference` runs its counterpart whole on the reference."""
+    if failure.kind == "unsupported":
+        return Judgement("unsupported", failure.message)
+    if failure.kind == "error":
+        expected = on_reference()
+        if isinstance(expected, Failure) and expected.kind == "error":
+            return Judgement("refused", failure.message)
+    return Judgement.failed(symptoms.of_failure(failure, "candidate"), shrink_above=math.inf)
+
+
+def judge_part_of_whole(
+    seen: Observation, policy: Policy, symptom: Symptom, shrink_above: float
+) -> Judgement:
+    """Judges what shrinking has left of a whole model that had this symptom.
+
+    Once it is small enough, that is done as for a region. Until then the gap between the sides decides.
+    """
+    expected, actual = seen.expected, seen.actual
+    if isinstance(expected, Failure) or isinstance(actual, Failure):
+        return judge_region(seen, policy)
+    if len(seen.region.nodes) <= thresholds.ORACLE_MAX_NODES:
+        judgement = judge_region(seen, policy)
+        if judgement.status != "unjudged":
+            return judgement
+    worst = max(gaps(*sides).max() for sides in zip(expected.values, actual.values, strict=True))
+    return Judgement.failed(symptom) if worst > shrink_above else Judgement()
+
+
+def gap_left_by(judgement: Judgement) -> Gap | None:
+    """Returns what is missing for a pass, if a whole-model run was neither passed nor failed."""
+    if judgement.status == "unsupported":
+        what = f"the whole model, which the candidate cannot run: {judgement.reason}"
+        return Gap(what, "the candidate cannot run the model as it is; replace the ops that it declines")
+    if judgement.status == "refused":
+        what = f"the whole model, which neither side can run: {judgement.reason}"
+        return Gap(what, "the nodes run apart but not together; check the shapes that the model declares")
+    if judgement.status == "unjudged":
+        return Gap(
+            f"the error of the whole model: {judgement.reason}", "try other --inputs, or another --seed"
         )
-        result, limits = codes.copy(), np.iinfo(codes.dtype)
-        result.flat[places] = np.clip(
-            codes.flat[places] + self.rng.choice([-1, 1], places.size), limits.min, limits.max
+    return None
+
+
+def are_within_rounding(
+    expected: Values, actual: Values, policy: Policy, accepted: Sequence[float] = ()
+) -> bool:
+    """Tells whether two runs' outputs are so close that no replay is needed."""
+    return _unexplained(_divergences(expected, actual, policy, accepted)) is None
+
+
+def _discounted(actual: Values, parts: Parts, policy: Policy) -> dict[str, Divergence] | None:
+    """Returns how far each output is from the baseline that explains it best. None if there is no baseline."""
+
+    def add_noise(to: dict[str, Divergence], side: ReplaySide, replays: Sequence[tuple[int, int]]) -> None:
+        for seed, amplitude in replays:
+            if _unexplained(to) is not None:
+                _admit(to, parts.replay(side, Noise(policy.coarser, seed, amplitude)), amplitude)
+
+    from_reference = _divergences(parts.expected, actual, policy, parts.accepted)
+    if not parts.differ:
+        add_noise(from_reference, "reference", thresholds.NOISY_REPLAYS[:1])  # it still has its sessions
+    if _unexplained(from_reference) is None and not any(x.is_sensitive for x in from_reference.values()):
+        return from_reference
+
+    replayed = parts.replay("candidate", None)
+    if replayed is not None:
+        from_replay = _divergences({name: replayed[name] for name in parts.expected}, actual, policy)
+        if parts.differ:
+            _admit(from_replay, parts.expected, thresholds.KNOWN_FAULT_AMPLITUDE)
+            add_noise(from_replay, "candidate", thresholds.NOISY_REPLAYS)
+        if parts.differ or _unexplained(from_replay) is None:
+            return from_replay
+    elif parts.differ:
+        return None
+    _admit(from_reference, replayed, 1)
+    add_noise(from_reference, "reference", thresholds.NOISY_REPLAYS[1:])
+    return from_reference
+
+
+def _divergences(
+    baseline: Values, actual: Values, policy: Policy, accepted: Sequence[float] = ()
+) -> dict[str, Divergence]:
+    together = math.hypot(*accepted)  # independent errors add up in squares
+    return {
+        name: Divergence(value, actual[name], policy.coarser, together) for name, value in baseline.items()
+    }
+
+
+def _admit(divergences: Mapping[str, Divergence], outputs: Values | None, amplitude: float) -> None:
+    if outputs is not None:
+        for name, divergence in divergences.items():
+            divergence.admit(outputs[name], amplitude)
+
+
+def _unexplained(divergences: Mapping[str, Divergence]) -> str | None:
+    """Returns the name of the first output whose error is not explained."""
+    return next((name for name, each in divergences.items() if not each.is_explained), None)
+
+
+def _passed(divergences: Mapping[str, Divergence]) -> Judgement:
+    judgement = Judgement()
+    for name in (name for name, each in divergences.items() if each.is_sensitive):
+        message = (
+            f"rounding alone moves {name!r} so far that it could hide a fault which no single part shows"
         )
-        return result
+        judgement = judgement.noting(Note(kind="sensitive", message=message))
+    return judgement
 
 
-def gaps(expected: Value, actual: Value) -> np.ndarray:
-    """The `distance`, and the worst element's difference against the largest: one wrong element shows in that."""
-    overall = worst = distance(expected, actual)
-    if 0 < overall < np.inf and _is_float_tensor(expected):
-        right, got = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (expected, actual))
-        worst = float(np.abs(got - right).max() / max(np.abs(right).max(), np.abs(got).max()))
-    return np.array([overall, worst])
+def _blame_threads(run: WholeRun, name: str, effect: float) -> Judgement:
+    message = f"{name!r} depends on the number of threads"
+    if threads_move_as_much(run.pair.reference, run.job, effect):
+        return Judgement().noting(Note(kind="sensitive", message=f"{message}, on the reference too"))
+    message = f"{_ONLY_WHOLE}: {message}, and is right with one"
+    return Judgement.failed(Symptom(kind="value", wrong_side="candidate", message=message, output=name))
 
 
-class Divergence:
-    """One output of a run, against the same output of a baseline run."""
-
-    def __init__(self, baseline: Value, actual: Value, precision: Precision, carried: float) -> None:
-        self.baseline, self.gaps = baseline, gaps(baseline, actual)
-        self.smooth = _is_float_tensor(baseline)
-        unit = unit_roundoff(baseline.dtype, precision) if self.smooth else 0.0
-        self.allowed = np.full(2, np.clip(carried, _FLOOR * unit, _HIGHEST_FLOOR * unit))
-
-    def admit(self, noisy: Value, amplitude: float) -> None:
-        spread = gaps(self.baseline, noisy) / (abs(amplitude) if self.smooth else 1)
-        self.allowed = np.maximum(self.allowed, _MARGIN * spread)
-
-    @property
-    def explained(self) -> bool:
-        return bool((self.gaps <= self.allowed).all())
-
-
-def divergences(
-    baseline: Sequence[Value], actual: Sequence[Value], precision: Precision, accepted: Iterable[float] = ()
-) -> list[Divergence]:
-    """`accepted` are the regions' differences between the two runs' backends."""
-    # Independent errors add up in squares. MiniLM and ResNet-50 amplify that sum by at most 3.
-    carried = 4 * math.hypot(*accepted)
-    return [Divergence(right, got, precision, carried) for right, got in zip(baseline, actual, strict=True)]
+def _blame_whole(
+    run: WholeRun, name: str, divergences: Mapping[str, Divergence], policy: Policy
+) -> Judgement:
+    divergence = divergences[name]
+    gap, allowed = float(divergence.gaps.max()), float(divergence.allowed.max())
+    if gap == math.inf:
+        extent = "it differs in shape, type, NaN or infinity"
+    elif is_exact(divergence.baseline):
+        extent = f"{100 * gap:.3g}% of the elements differ, where rounding explains {100 * allowed:.3g}%"
+    else:
+        extent = f"off by {gap:.2g}, where rounding explains {allowed:.2g}"
+    symptom = Symptom(kind="value", wrong_side="unknown", message=f"{_ONLY_WHOLE}: {extent}", output=name)
+    by_oracle = _ask_oracle(run, divergences, policy)
+    if by_oracle and by_oracle.status == "pass":
+        return Judgement(notes=by_oracle.notes)
+    # Halfway between what is allowed and what was seen, on a logarithmic scale.
+    shrink_above = math.sqrt(min(gap, 1) * allowed)
+    return Judgement.failed((by_oracle and by_oracle.symptom) or symptom, shrink_above=shrink_above)
 
 
-def _is_float_tensor(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and is_float(value.dtype)
+def _ask_oracle(run: WholeRun, divergences: Mapping[str, Divergence], policy: Policy) -> Judgement | None:
+    """Judges a small model as one region. A few noisy replays can miss a tie, which bounds do not."""
+    if run.for_oracle is None or len(run.for_oracle[0].nodes) > thresholds.ORACLE_MAX_NODES:
+        return None
+    region, inputs = run.for_oracle
+    region = replace(region, outputs=tuple(value for value in region.outputs if value.name in divergences))
+    actual = run.named(run.outcome)
+    baselines = [divergences[name_of(value)].baseline for value in region.outputs]
+    results = [actual[name_of(value)] for value in region.outputs]
+    return judge_values(region, inputs, baselines if policy.screen else None, results, policy)

@@ -1,68 +1,83 @@
-"""Finds the optimiser pass, or failing that the level, at which a fault starts."""
+"""Finds the optimiser pass, or failing that the level, at which a fault starts, and so a workaround."""
 
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxcheck.backends.spec import LEVELS
 from onnxcheck.localize.predicate import Predicate
 from onnxcheck.localize.submodel import Submodel
 
-_MOST_NAMES = 3
+_SHOWN_PASSES = 3
+_CONTAINER = "RuleBasedTransformer"  # disabling it disables every rule in it
 # These only prepare the ground for other passes, so they are named last.
-_GENERAL = ("ConstantFolding", "ConstantSharing", "CommonSubexpression", "RuleBasedTransformer", "Eliminate")
+_GENERAL = ("ConstantFolding", "ConstantSharing", "CommonSubexpression", _CONTAINER, "Eliminate")
 
 
 @dataclass(frozen=True)
-class Cure:
-    cause: str = ""
-    passes: list[str] = field(default_factory=list)
-    options: Mapping[str, str] = field(default_factory=dict)  # verified to cure the submodel
+class Cause:
+    """Where in a backend a fault comes from. The default says that nothing is known."""
+
+    description: str = ""
+    passes: list[str] = field(default_factory=list)  # disabling each, or the first few together, removes it
+    workaround: Mapping[str, str] = field(default_factory=dict)  # backend options that were seen to remove it
 
 
-def find_cure(submodel: Submodel, predicate: Predicate) -> Cure:
+def find_cause(submodel: Submodel, predicate: Predicate) -> Cause:
+    """Runs a failing submodel with less and less of the optimiser, and says what makes the fault go."""
     backend = predicate.faulty_backend
     if predicate.symptom.wrong_side == "both":
-        return Cure("both sides share it")
+        return Cause("both sides share it")
     if not backend.has_optimizer:
-        return Cure()
-    levels = LEVELS[: LEVELS.index(backend.spec.get("opt", "all"))]
-    if not levels or not predicate.is_cured(submodel, {"opt": "none"}):
-        return Cure("the kernel: the fault is there from opt=none, with no optimiser pass")
+        return Cause()
+    lower_levels = LEVELS[: LEVELS.index(backend.spec.get("opt", "all"))]
+    if not lower_levels or not predicate.passes_with(submodel, {"opt": "none"}):
+        return Cause("the kernel: the fault is there from opt=none, with no optimiser pass")
+    return _find_passes(submodel, predicate) or _find_level(submodel, predicate, lower_levels)
+
+
+def _find_passes(submodel: Submodel, predicate: Predicate) -> Cause | None:
+    backend = predicate.faulty_backend
 
     def disabling(passes: list[str]) -> dict[str, str]:
         return {"disable": "+".join(filter(None, [backend.spec.get("disable"), *passes]))}
 
-    def cures(passes: list[str]) -> bool:
-        return predicate.is_cured(submodel, disabling(passes))
+    def suffices(passes: list[str]) -> bool:
+        return predicate.passes_with(submodel, disabling(passes))
 
     names = backend.optimizer_passes(submodel.proto().SerializeToString())
     names.sort(key=lambda name: any(word in name for word in _GENERAL))
     found: list[list[str]] = []
-    while sum(map(len, found)) < _MOST_NAMES and cures(names):
-        found.append(_minimal(names, cures))
+    while sum(map(len, found)) < _SHOWN_PASSES and suffices(names):
+        found.append(_minimal(names, suffices))
         names = [name for name in names if name not in found[-1]]
-    if found:
-        # A container of rules cures whatever one of its rules does.
-        others = [name for passes in found[1:] for name in passes if "RuleBasedTransformer" not in name]
-        passes = [*found[0], *others][: max(_MOST_NAMES, len(found[0]))]
-        return Cure(f"the optimiser pass {' with '.join(found[0])}", passes, disabling(found[0]))
-    good = next((level for level in reversed(levels) if predicate.is_cured(submodel, {"opt": level})), None)
-    if good is None:  # opt=none cured it by chance, as when a kernel reads memory that it never wrote
-        return Cure()
-    starts = LEVELS[LEVELS.index(good) + 1]
-    return Cure(
-        f"a kernel or layout chosen from opt={starts}; disabling passes does not cure it", [], {"opt": good}
-    )
+    if not found:
+        return None
+    first, *alternatives = found
+    others = [name for passes in alternatives for name in passes if _CONTAINER not in name]
+    shown = [*first, *others][: max(_SHOWN_PASSES, len(first))]
+    return Cause(f"the optimiser pass {' with '.join(first)}", shown, disabling(first))
 
 
-def _minimal(names: list[str], cures: Callable[[list[str]], bool]) -> list[str]:
-    """A set from which no name can go, of the earliest names that serve. All of `names` together cure."""
+def _find_level(submodel: Submodel, predicate: Predicate, levels: Sequence[str]) -> Cause:
+    for level in reversed(levels):
+        if predicate.passes_with(submodel, {"opt": level}):
+            starts = LEVELS[LEVELS.index(level) + 1]
+            description = f"a kernel or layout chosen from opt={starts}; disabling passes does not remove it"
+            return Cause(description, workaround={"opt": level})
+    return Cause()  # opt=none passed by chance, as when a kernel reads memory that it never wrote
+
+
+def _minimal(names: list[str], suffices: Callable[[list[str]], bool]) -> list[str]:
+    """Returns a set that suffices and from which no name can go, given that all of `names` suffice."""
     needed: list[str] = []
-    while names and not (needed and cures(needed)):
-        low, high = 0, len(names)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if cures(needed + names[:middle]) else (middle, high)
-        needed.append(names[low])
-        names = names[:low]
+    while names and not (needed and suffices(needed)):
+        last = _last_needed(needed, names, suffices)
+        needed.append(names[last])
+        names = names[:last]
     return sorted(needed)
+
+
+def _last_needed(needed: list[str], names: list[str], suffices: Callable[[list[str]], bool]) -> int:
+    """Returns the position at which the shortest run of `names` ends that suffices with `needed`."""
+    return bisect_left(range(len(names) - 1), True, key=lambda last: suffices(needed + names[: last + 1]))

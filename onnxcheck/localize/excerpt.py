@@ -1,4 +1,4 @@
-"""A submodel as a few lines of ONNX text."""
+"""Shows a submodel as a few lines of ONNX text."""
 
 import onnx
 
@@ -9,7 +9,7 @@ _MOST_ELEMENTS = 4  # of a constant that is shown by value
 
 
 def excerpt(submodel: Submodel) -> str:
-    """Tensors get short names, since exporters' run to a line each. Small constants appear by value."""
+    """Returns the text. Tensors get short names, and small constants appear by value."""
     short: dict[str, str] = {"": ""}
 
     def name(tensor: str) -> str:

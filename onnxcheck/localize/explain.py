@@ -1,4 +1,4 @@
-"""From suspects to findings: the fewest nodes, the cause, a workaround, and one finding for each cause."""
+"""Turns suspects into findings: the fewest nodes, the cause, a workaround, and one finding for each cause."""
 
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -8,14 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from onnxcheck.backends.pair import Pair, run_region
+from onnxcheck import thresholds
+from onnxcheck.backends.outcome import Outputs
+from onnxcheck.backends.pair import Pair, Solo, run_region
 from onnxcheck.backends.spec import Spec
-from onnxcheck.backends.worker import Outputs
 from onnxcheck.findings import ErrorMap, Finding
 from onnxcheck.graph.region import Region
-from onnxcheck.judge.region import Assessment
-from onnxcheck.judge.values import Policy
-from onnxcheck.localize.cause import Cure, find_cure
+from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.localize.cause import Cause, find_cause
 from onnxcheck.localize.excerpt import excerpt
 from onnxcheck.localize.pictures import error_map, subgraph
 from onnxcheck.localize.predicate import OutOfTime, Predicate, gist
@@ -25,80 +25,84 @@ from onnxcheck.localize.shrink_tensors import has_subgraphs, neutral, smaller_te
 from onnxcheck.localize.submodel import Submodel
 from onnxcheck.localize.suspect import Suspect
 
-_REPEATS = 3
 _HANG_SECONDS = 5.0  # a known hang is not waited out in full at every step
 
 
 @dataclass
 class _Study:
+    """What is known of one suspect so far."""
+
     suspect: Suspect
     predicate: Predicate
-    submodel: Submodel  # the smallest so far
-    cure: Cure = field(default_factory=Cure)
+    submodel: Submodel  # the smallest that shows the fault
+    cause: Cause = field(default_factory=Cause)
     remarks: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Explainer:
-    pair: Pair
+    """Explains the suspects of one job."""
+
+    backends: Pair | Solo
     policy: Policy
     budget: float  # seconds for shrinking nodes; reproducers get as much again
     reproducers: Path | None = None
     anonymize: bool = False
-    #: Told of the nodes that shared a region with a culprit, once they have been checked without it.
-    on_cleared: Callable[[Region, Assessment], None] = lambda region, assessment: None
+    #: Told of the nodes that shared a region with a culprit, once they have been judged without it.
+    on_cleared: Callable[[Region, Judgement], None] = lambda region, judgement: None
 
     def explain(self, suspects: Sequence[Suspect]) -> list[Finding]:
+        """Returns one finding for each cause, with every place that has it."""
         deadline = time.monotonic() + self.budget
-        pending, groups = list(suspects), dict[Hashable, list[tuple[Finding, _Study | None]]]()
+        pending = list(suspects)
         precedents: dict[Hashable, _Study] = {}
+        groups: dict[Hashable, list[tuple[Finding, _Study | None]]] = {}
         while pending:
             suspect, study = pending.pop(0), None
             if suspect.inputs is not None:
-                predicate = Predicate(self.pair, self.policy, suspect.symptom, deadline, suspect.threshold)
-                original = Submodel.of(suspect.region, suspect.inputs)
-                study = _Study(suspect, predicate, original)
-                likeness = (gist(suspect.symptom), *(node.op_type for node in original.nodes))
-                try:
-                    with _impatient(predicate):
-                        if not _follow(study, precedents.get(likeness)):
-                            _diagnose(study)
-                            precedents[likeness] = study
-                        pending[:0] = self._check_the_rest(study, original)
-                except OutOfTime:
-                    study.remarks.append("the time for shrinking ran out; raise --shrink-budget for more")
+                predicate = Predicate(
+                    self.backends, self.policy, suspect.symptom, deadline, suspect.shrink_above
+                )
+                study = _Study(suspect, predicate, Submodel.of(suspect.region, suspect.inputs))
+                pending[:0] = self._study(study, precedents)
             finding = _finding(study) if study else suspect.finding()
-            cause = (
-                finding.kind,
-                gist(finding),
-                finding.wrong_side,
-                finding.cause,
-                *sorted(set(finding.op_types)),
-            )
-            groups.setdefault(cause, []).append((finding, study))
+            cause = finding.kind, gist(finding), finding.wrong_side, finding.cause
+            groups.setdefault((*cause, *sorted(set(finding.op_types))), []).append((finding, study))
         deadline = time.monotonic() + self.budget
         return [self._merge(group, deadline) for group in groups.values()]
 
-    def _check_the_rest(self, study: _Study, original: Submodel) -> list[Suspect]:
-        """One fault can hide another in the same region."""
-        culprits = set(study.submodel.names)
-        if culprits.issuperset(original.names) or not (rest := study.predicate.cut(original, culprits)):
+    def _study(self, study: _Study, precedents: dict[Hashable, _Study]) -> list[Suspect]:
+        """Shrinks a suspect and finds its cause. Returns further suspects that it hid."""
+        whole = study.submodel
+        likeness = gist(study.suspect.symptom), *(node.op_type for node in whole.nodes)
+        try:
+            with _impatient(study.predicate):
+                if not _follow(study, precedents.get(likeness)):
+                    _diagnose(study)
+                    precedents[likeness] = study
+                return self._check_the_rest(study, whole)
+        except OutOfTime:
+            study.remarks.append("the time for shrinking ran out; `check --shrink-budget` gives it more")
             return []
-        if not rest.outputs:
+
+    def _check_the_rest(self, study: _Study, whole: Submodel) -> list[Suspect]:
+        """Judges a region without its culprits, since one fault can hide another."""
+        culprits, first = set(study.submodel.names), study.suspect
+        rest = None if culprits.issuperset(whole.names) else study.predicate.cut(whole, culprits)
+        if not rest or not rest.outputs:
             return []
-        result, first = study.predicate.assess(rest), study.suspect
-        if result.symptom:
-            return [Suspect(rest.region, rest.inputs, result.symptom, first.sample, first.threshold)]
-        if first.threshold is None:
-            self.on_cleared(rest.region, result)
+        judgement = study.predicate.judge(rest)
+        if judgement.symptom:
+            return [Suspect(rest.region, rest.inputs, judgement.symptom, first.sample, first.shrink_above)]
+        if first.shrink_above is None:
+            self.on_cleared(rest.region, judgement)
         return []
 
     def _merge(self, group: list[tuple[Finding, _Study | None]], deadline: float) -> Finding:
         finding, study = group[0]
         places = [list(place) for place in dict.fromkeys(tuple(each.nodes) for each, _ in group)]
-        finding = replace(
-            finding, places=places, nodes=list(dict.fromkeys(x for place in places for x in place))
-        )
+        nodes = list(dict.fromkeys(name for place in places for name in place))
+        finding = replace(finding, places=places, nodes=nodes)
         if study and finding.kind in ("value", "special"):
             finding = replace(finding, error_map=_error_map(study, finding.output))
         if self.reproducers is None or study is None:
@@ -110,8 +114,8 @@ class Explainer:
     def _with_reproducer(self, finding: Finding, study: _Study, parent: Path) -> Finding:
         submodel, predicate, remarks = study.submodel, study.predicate, list(finding.remarks)
         with suppress(OutOfTime):
-            for submodel in smaller_tensors(study.submodel, predicate):  # noqa: B007 (the last is the smallest)
-                pass
+            for smaller in smaller_tensors(study.submodel, predicate):
+                submodel = smaller
         predicate.deadline = float("inf")
         if self.anonymize:
             if has_subgraphs(submodel):
@@ -126,49 +130,50 @@ class Explainer:
 
 def _diagnose(study: _Study) -> None:
     predicate = study.predicate
-    hang = predicate.symptom.kind == "timeout"
-    repeats = [predicate.symptom_of(study.submodel) is not None for _ in range(1 if hang else _REPEATS)]
-    if not all(repeats):
-        study.remarks.append(f"flaky: it came back in {sum(repeats)} of {len(repeats)} repeats")
-        if not any(repeats):
+    runs = 1 if predicate.symptom.kind == "timeout" else thresholds.FLAKY_REPEATS
+    recurrences = sum(predicate.symptom_of(study.submodel) is not None for _ in range(runs))
+    if recurrences < runs:
+        study.remarks.append(f"flaky: it came back in {recurrences} of {runs} repeats")
+        if not recurrences:
             return
-        predicate.attempts = 2 * _REPEATS
-    # The cure comes first, since it keeps shrinking from sliding into another fault.
-    study.cure = find_cure(study.submodel, predicate)
-    predicate.cure, size = study.cure.options, len(study.submodel.nodes)
+        predicate.attempts = 2 * thresholds.FLAKY_REPEATS
+    # The cause comes first, since its workaround keeps shrinking from sliding into another fault.
+    study.cause = find_cause(study.submodel, predicate)
+    predicate.workaround, size = study.cause.workaround, len(study.submodel.nodes)
     for smaller in fewer_nodes(study.submodel, predicate):
         study.submodel = smaller
-    if len(study.submodel.nodes) < size and len(study.cure.passes) != 1:
-        # With two faults in the region, it took both cures or none to pass.
-        study.cure = find_cure(study.submodel, predicate)
-        predicate.cure = study.cure.options
+    if len(study.submodel.nodes) < size and len(study.cause.passes) != 1:
+        # With two faults in the region, it took the workarounds of both to pass.
+        study.cause = find_cause(study.submodel, predicate)
+        predicate.workaround = study.cause.workaround
     predicate.symptom = predicate.symptom_of(study.submodel) or predicate.symptom
 
 
 def _follow(study: _Study, precedent: _Study | None) -> bool:
-    """Tries the culprits and the cure of a region that has the same ops, as repeated layers do."""
+    """Tries the culprits and the cause of an earlier region with the same ops, as repeated layers have."""
     if precedent is None or precedent.remarks:
         return False
-    positions = zip(precedent.suspect.region.node_names, study.suspect.region.node_names, strict=False)
-    innocent = {ours for theirs, ours in positions if theirs not in precedent.submodel.names}
-    study.predicate.cure = precedent.cure.options
-    if (guess := study.predicate.cut(study.submodel, innocent)) and study.predicate.shows(guess):
-        study.submodel, study.cure = guess, precedent.cure
+    namesakes = zip(precedent.suspect.region.node_names, study.suspect.region.node_names, strict=False)
+    innocent = {name for earlier, name in namesakes if earlier not in precedent.submodel.names}
+    study.predicate.workaround = precedent.cause.workaround
+    guess = study.predicate.cut(study.submodel, innocent)
+    if guess and study.predicate.shows(guess):
+        study.submodel, study.cause = guess, precedent.cause
         return True
-    study.predicate.cure = {}
+    study.predicate.workaround = {}
     return False
 
 
 def _finding(study: _Study) -> Finding:
-    submodel, cure = study.submodel, study.cure
+    submodel, cause = study.submodel, study.cause
     return study.suspect.finding(
         **asdict(study.predicate.symptom),
         nodes=submodel.names,
         places=[submodel.names],
         op_types=[node.op_type for node in submodel.nodes],
-        optimizers=cure.passes,
-        cause=cure.cause,
-        workaround=_workaround(study.predicate.faulty_backend.spec, cure.options),
+        optimizers=cause.passes,
+        cause=cause.description,
+        workaround=_workaround(study.predicate.faulty_backend.spec, cause.workaround),
         excerpt=excerpt(submodel),
         subgraph=subgraph(submodel.region, submodel.inputs),
         remarks=study.remarks,
@@ -177,12 +182,11 @@ def _finding(study: _Study) -> Finding:
 
 def _error_map(study: _Study, output: str) -> ErrorMap | None:
     submodel, predicate = study.submodel, study.predicate
-    if output not in submodel.outputs or (right := predicate.right_values(submodel)) is None:
+    right = predicate.right_values(submodel) if output in submodel.outputs else None
+    if right is None:
         return None
-    [got], index = (
-        run_region([predicate.faulty_backend], submodel.region, submodel.inputs),
-        submodel.outputs.index(output),
-    )
+    [got] = run_region([predicate.faulty_backend], submodel.region, submodel.inputs)
+    index = submodel.outputs.index(output)
     return error_map(right[index], got.values[index]) if isinstance(got, Outputs) else None
 
 
@@ -199,6 +203,7 @@ def _workaround(spec: Spec, options: Mapping[str, str]) -> dict[str, str]:
 
 @contextmanager
 def _impatient(predicate: Predicate) -> Iterator[None]:
+    """Shortens the faulty backend's timeout while a hang is studied."""
     worker, timeout = predicate.faulty_backend, predicate.faulty_backend.timeout
     if predicate.symptom.kind == "timeout":
         worker.timeout = min(timeout, _HANG_SECONDS)

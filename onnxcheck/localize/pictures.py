@@ -1,4 +1,4 @@
-"""What a report draws of a finding: its subgraph, and where in the tensor the errors lie."""
+"""Prepares what a report draws of a finding: its subgraph, and where in the tensor the errors lie."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _ROWS, _COLUMNS, _BINS = 24, 64, 32
 
 
 def subgraph(region: Region, inputs: Mapping[str, Value]) -> list[Vertex]:
-    """The region's first nodes, each after what it reads. Small constants appear inside their nodes."""
+    """Returns the region's first nodes, each after what it reads. Small constants appear inside their nodes."""
     nodes = [node for node in region.nodes if not any(map(is_constant, node.outputs))]
     vertices: list[Vertex] = []
     source: dict[ir.Value, int] = {}
@@ -48,10 +48,13 @@ def _literal(value: ir.Value) -> str:
 
 
 def error_map(right: Value, got: Value) -> ErrorMap | None:
-    """None unless they are tensors of one shape, with several elements, that differ."""
+    """Maps the errors. Returns None unless the two are tensors of one shape and several elements, and differ."""
     if not (isinstance(right, np.ndarray) and isinstance(got, np.ndarray)):
         return None
-    if right.shape != got.shape or right.size < 2 or not (errors := _errors(right, got)).any():
+    if right.shape != got.shape or right.size < 2:
+        return None
+    errors = _errors(right, got)
+    if not errors.any():
         return None
     errors /= errors.max()
     grid = errors.reshape(-1, next(size for size in reversed(errors.shape) if size > 1))
@@ -72,14 +75,15 @@ def _starts(size: int, most: int) -> Array:
 
 @np.errstate(all="ignore")
 def _errors(right: Array, got: Array) -> Array:
-    """Absolute errors. Where those have no size (NaN, text, a zero's sign), 1 marks the wrong elements."""
+    """Returns the absolute errors. Where those have no size (NaN, text, a zero's sign), 1 marks the wrong elements."""
     differs = (right != got) & ((right == right) | (got == got))
     if right.dtype.kind in "OSUTc":
         return differs.astype(np.float64)
     errors = np.subtract(got, right, dtype=np.float64, casting="unsafe")
     np.abs(errors, out=errors)
     errors[~differs] = 0
-    if (special := ~np.isfinite(errors)).any():
+    special = ~np.isfinite(errors)
+    if special.any():
         return special.astype(np.float64)
     if errors.any():
         return errors

@@ -1,95 +1,90 @@
-"""Runs submodels, and tells whether they still show the fault."""
+"""Runs submodels, and tells whether they still show the fault under study."""
 
-import re
 import time
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.pair import Pair, run_region
-from onnxcheck.backends.worker import Outputs, Worker
+from onnxcheck.backends.messages import without_specifics
+from onnxcheck.backends.outcome import Outputs
+from onnxcheck.backends.pair import Pair, Solo, run_region
+from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Symptom
-from onnxcheck.judge.region import Assessment, assess
-from onnxcheck.judge.values import Policy
-from onnxcheck.judge.whole_model import gaps
+from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.region import judge_region
+from onnxcheck.judge.whole_model import judge_part_of_whole
 from onnxcheck.localize.submodel import Submodel
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, right_values
 
-#: Bounds carried through more nodes than this are too wide to tell anything, and slow.
-BOUNDED_NODES = 48
-
 
 class OutOfTime(Exception):
-    pass
+    """The time for shrinking is over."""
 
 
 @dataclass
 class Predicate:
-    """For one symptom."""
+    """The question "does this submodel have the same fault?", for one symptom."""
 
-    pair: Pair
+    backends: Pair | Solo
     policy: Policy
     symptom: Symptom
-    deadline: float
-    threshold: float | None = None  # see `Suspect`
+    deadline: float  # by `time.monotonic`
+    shrink_above: float | None = None  # see `Judgement`
     attempts: int = 1  # more than one for a flaky fault
-    #: Options that cured the original. A submodel that they do not cure has another fault.
-    cure: Mapping[str, str] = field(default_factory=dict)
+    #: Backend options that remove the fault. A submodel that fails even with them has another fault.
+    workaround: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def faulty_backend(self) -> Worker:
-        return self.pair.reference if self.symptom.wrong_side == "reference" else self.pair.candidate
+        """The backend that is to blame, which is the candidate unless the reference is known to be."""
+        reference = self.backends.reference
+        return reference if reference and self.symptom.wrong_side == "reference" else self.backends.candidate
 
-    def assess(self, submodel: Submodel) -> Assessment:
+    def judge(self, submodel: Submodel) -> Judgement:
+        """Runs a submodel on both sides and judges it. Raises `OutOfTime`."""
         if time.monotonic() > self.deadline:
             raise OutOfTime
-        seen = self.pair.observe(submodel.region, submodel.inputs)
-        if self.threshold is None or len(submodel.nodes) <= BOUNDED_NODES:
-            result = assess(seen, self.policy)
-            if self.threshold is None or result.status != "unjudged":
-                return result
-        if not (isinstance(seen.expected, Outputs) and isinstance(seen.actual, Outputs)):
-            return assess(seen, self.policy)
-        worst = max(
-            gaps(*sides).max() for sides in zip(seen.expected.values, seen.actual.values, strict=True)
-        )
-        failed = worst > self.threshold
-        return Assessment(
-            "fail" if failed else "pass", seen.expected.values, self.symptom if failed else None
-        )
+        seen = self.backends.observe(submodel.region, submodel.inputs)
+        if self.shrink_above is None:
+            return judge_region(seen, self.policy)
+        return judge_part_of_whole(seen, self.policy, self.symptom, self.shrink_above)
 
     def symptom_of(self, submodel: Submodel) -> Symptom | None:
-        """The submodel's symptom, if it is the one under study."""
+        """Returns the submodel's symptom, if it is the one under study."""
         for _ in range(self.attempts if submodel.outputs else 0):
-            symptom = self.assess(submodel).symptom
-            if symptom and is_same(symptom, self.symptom):
+            symptom = self.judge(submodel).symptom
+            if symptom and _is_same(symptom, self.symptom):
                 return symptom
         return None
 
     def shows(self, submodel: Submodel) -> bool:
-        return self.symptom_of(submodel) is not None and (not self.cure or self.is_cured(submodel, self.cure))
+        """Tells whether a submodel has the same symptom, and loses it with the same workaround."""
+        if self.symptom_of(submodel) is None:
+            return False
+        return not self.workaround or self.passes_with(submodel, self.workaround)
 
-    def is_cured(self, submodel: Submodel, options: Mapping[str, str]) -> bool:
+    def passes_with(self, submodel: Submodel, options: Mapping[str, str]) -> bool:
+        """Tells whether a submodel passes when the faulty backend gets these options."""
         with self.faulty_backend.configured(options):
-            return all(self.assess(submodel).status == "pass" for _ in range(self.attempts))
+            return all(self.judge(submodel).status == "pass" for _ in range(self.attempts))
 
     def cut(self, submodel: Submodel, dropped: Set[str]) -> Submodel | None:
-        """None if nothing can compute what the dropped nodes gave to the others."""
-        if not (severed := submodel.severed(dropped)):
+        """Drops nodes, and feeds the others what those gave them. Returns None if nothing can compute that."""
+        severed = submodel.severed(dropped)
+        if not severed:
             return submodel.cut(dropped, {})
         source = submodel.producing(severed)
         values = self.right_values(source)
-        return (
-            None if values is None else submodel.cut(dropped, dict(zip(source.outputs, values, strict=True)))
-        )
+        if values is None:
+            return None
+        return submodel.cut(dropped, dict(zip(source.outputs, values, strict=True)))
 
     def right_values(self, submodel: Submodel) -> list[Value] | None:
-        """From the side that is not under suspicion, and failing that from the oracle."""
-        if self.symptom.wrong_side != "both":
-            trusted = (
-                self.pair.reference if self.faulty_backend is self.pair.candidate else self.pair.candidate
-            )
+        """Returns a submodel's outputs from the side that is not to blame, or else from the oracle."""
+        reference, candidate = self.backends.reference, self.backends.candidate
+        trusted = reference if self.faulty_backend is candidate else candidate
+        if trusted and self.symptom.wrong_side != "both":
             [outcome] = run_region([trusted], submodel.region, submodel.inputs)
             if isinstance(outcome, Outputs):
                 return outcome.values
@@ -98,19 +93,15 @@ class Predicate:
         return None
 
 
-def is_same(symptom: Symptom, other: Symptom) -> bool:
-    sides = {symptom.wrong_side, other.wrong_side}
-    return gist(symptom) == gist(other) and len(sides - {"unknown"}) <= 1
-
-
-def gist(symptom: Symptom) -> str:
-    """What stays the same from one occurrence of a fault to the next."""
+def gist(symptom: Symptom) -> tuple[str, str]:
+    """Returns what stays the same from one occurrence of a fault to the next: a kind, and a detail."""
     if symptom.kind in ("value", "special"):  # a wrong value can turn infinite downstream, and back
-        return "value"
-    if symptom.kind == "crash":
-        return symptom.message.split(":")[0]
-    if symptom.kind == "error":  # without names and sizes
-        return " ".join(
-            re.findall("[A-Za-z]+", re.sub(r"'.*?'|\".*?\"|\(.*?\)|\S*[\d/]\S*", "", symptom.message))
-        )
-    return symptom.kind
+        return "value", ""
+    if symptom.kind == "error":
+        return "error", without_specifics(symptom.message)
+    return symptom.kind, symptom.exit_status
+
+
+def _is_same(symptom: Symptom, other: Symptom) -> bool:
+    known_sides = {symptom.wrong_side, other.wrong_side} - {"unknown"}
+    return gist(symptom) == gist(other) and len(known_sides) <= 1

@@ -17,8 +17,9 @@ import onnx
 from onnx import numpy_helper
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Outputs
 from onnxcheck.backends.pair import run_region
-from onnxcheck.backends.worker import Outputs, Worker
+from onnxcheck.backends.worker import Worker
 from onnxcheck.files import reserved, staged
 from onnxcheck.findings import Finding, Symptom
 from onnxcheck.localize.excerpt import excerpt
@@ -27,16 +28,21 @@ from onnxcheck.localize.submodel import Submodel
 from onnxcheck.numerics.dtypes import is_float
 
 FORMAT_VERSION = 1
+_FAULT_MARKER = "FAULT"  # starts the script's last line when it sees a wrong result; part of the format
 _START_UP = 30  # seconds that the script may take before it runs the model
 
 
 def write_reproducer(
     parent: Path, finding: Finding, submodel: Submodel, symptom: Symptom, predicate: Predicate
 ) -> tuple[Path, str]:
-    """`symptom` is the submodel's own. Returns the folder, and what went wrong in verifying it, if anything."""
+    """Writes a reproducer and runs it. `symptom` is the submodel's own.
+
+    Returns the folder, and what went wrong in verifying it, if anything.
+    """
     right = predicate.right_values(submodel)
     with new_folder(parent, finding.op_types) as (folder, stage):
-        (data := stage / "test_data_set_0").mkdir(parents=True)
+        data = stage / "test_data_set_0"
+        data.mkdir(parents=True)
         onnx.save(_checkable(submodel, right), stage / "model.onnx")
         inputs = [(value.name, submodel.inputs[value.name or ""]) for value in submodel.region.inputs]
         for kind, values in (("input", inputs), ("output", zip(submodel.outputs, right or (), strict=False))):
@@ -45,7 +51,7 @@ def write_reproducer(
                 (data / f"{kind}_{number}.pb").write_bytes(convert(value, name).SerializeToString())
         script = _script(
             predicate.faulty_backend,
-            predicate.cure,
+            predicate.workaround,
             _worst(submodel, symptom, right, predicate.faulty_backend),
         )
         (stage / "reproduce.py").write_text(script, encoding="utf-8")
@@ -58,7 +64,7 @@ def write_reproducer(
 
 @contextmanager
 def new_folder(parent: Path, op_types: Sequence[str]) -> Iterator[tuple[Path, Path]]:
-    """A folder, and where to stage it. It is numbered on from what is there, so that other runs' folders stay."""
+    """Yields a new folder and the place to stage it. Numbers go on from those of other runs, which stay."""
     numbers = [int(path.name[:3]) for path in parent.glob("[0-9][0-9][0-9]-*")]
     words = re.findall("[a-z0-9]+", " ".join(list(dict.fromkeys(op_types))[:3]).lower())
     names = (f"{number:03}-{'-'.join(words)[:40] or 'op'}" for number in count(max(numbers, default=0) + 1))
@@ -67,7 +73,7 @@ def new_folder(parent: Path, op_types: Sequence[str]) -> Iterator[tuple[Path, Pa
 
 
 def _checkable(submodel: Submodel, right: Sequence[Value] | None) -> onnx.ModelProto:
-    """onnx.checker wants a type and a rank for every input and output, and runtimes reject unknown domains."""
+    """Returns the model with the types and ranks that onnx.checker wants, and without unused domains."""
     proto = submodel.proto()
     values = {**submodel.inputs, **dict(zip(submodel.outputs, right or (), strict=False))}
     for info in (*proto.graph.input, *proto.graph.output):
@@ -88,6 +94,7 @@ def _checkable(submodel: Submodel, right: Sequence[Value] | None) -> onnx.ModelP
 def _worst(
     submodel: Submodel, symptom: Symptom, right: Sequence[Value] | None, backend: Worker
 ) -> tuple[int, tuple[int, ...], float | None] | None:
+    """Returns the element that the script tests: its output, its index, and the error above which it fails."""
     if right is None or symptom.kind not in ("value", "special"):
         return None
     [wrong] = run_region([backend], submodel.region, submodel.inputs)
@@ -112,13 +119,13 @@ def _worst(
     return number, index, float(error[index] / 2 if np.isfinite(error[index]) else sys.float_info.max)
 
 
-def _script(backend: Worker, cure: Mapping[str, str], worst: object) -> str:
+def _script(backend: Worker, workaround: Mapping[str, str], worst: object) -> str:
     templates, name = files(__package__) / "templates", backend.spec.name
     runner = name if name in ("openvino-runtime", "onnx-reference") else "ort" if backend.is_ort else "other"
     settings = {
         "backend": name,
-        "options": backend.options,
-        "workaround": dict(cure),
+        "options": backend.spec.backend_options,
+        "workaround": dict(workaround),
         "libraries": backend.libraries,
         "timeout": backend.timeout + 5,  # it includes importing the runtime
         "worst": worst,
@@ -134,7 +141,7 @@ def _verify(script: Path, predicate: Predicate) -> str:
     backend = predicate.faulty_backend
 
     def run(*options: str) -> subprocess.CompletedProcess[str]:
-        command = [backend.python or sys.executable, "-B", str(script), *options]
+        command = [backend.spec.python or sys.executable, "-B", str(script), *options]
         return subprocess.run(
             command,
             capture_output=True,
@@ -152,7 +159,8 @@ def _verify(script: Path, predicate: Predicate) -> str:
     if not done.returncode:
         return "the reproducer does not show the fault in a new process"
     wrong_result = predicate.symptom.kind not in ("error", "crash", "timeout")
-    if "ModuleNotFoundError" in last_line or (wrong_result and "FAULT" not in last_line):
+    ending = last_line.partition(":")[0]  # the name of an exception, or the script's own marker
+    if ending == ModuleNotFoundError.__name__ or (wrong_result and ending != _FAULT_MARKER):
         return f"the reproducer could not be verified: {last_line}"
     return ""
 

@@ -19,7 +19,10 @@ _SHAPE_LENGTH = 8  # an int64 vector this short may be a shape
 def smaller_tensors(submodel: Submodel, predicate: Predicate) -> Iterator[Submodel]:
     """Yields ever smaller submodels. Axes of one size usually have to shrink together."""
     failed: set[Axes] = set()
-    while (arrays := _arrays(submodel)) and sum(array.size for array in arrays.values()) > _SMALL_ENOUGH:
+    while True:
+        arrays = _arrays(submodel)
+        if sum(array.size for array in arrays.values()) <= _SMALL_ENOUGH:
+            return
         for size, axes in _groups(arrays):
             if axes in failed:
                 continue
@@ -27,7 +30,8 @@ def smaller_tensors(submodel: Submodel, predicate: Predicate) -> Iterator[Submod
             parts = dict.fromkeys([(0, min(2, half)), (0, half), (size - half, size)])
             options = (_sliced(submodel, arrays, axes, size, slice(*part)) for part in parts)
             if smaller := next(filter(predicate.shows, options), None):
-                yield (submodel := smaller)
+                submodel = smaller
+                yield submodel
                 break
             failed.add(axes)
         else:
@@ -35,7 +39,7 @@ def smaller_tensors(submodel: Submodel, predicate: Predicate) -> Iterator[Submod
 
 
 def neutral(submodel: Submodel, predicate: Predicate) -> tuple[Submodel, list[str]]:
-    """Also returns the tensors that kept their values, because the fault needs them."""
+    """Replaces names and values. Also returns the tensors that kept their values, since the fault needs them."""
     anonymous = _with_neutral_names(submodel)
     rng, kept = np.random.default_rng(0), []
     for name, array in _arrays(anonymous).items():
@@ -58,7 +62,7 @@ def _arrays(submodel: Submodel) -> dict[str, Array]:
 
 
 def _groups(arrays: Mapping[str, Array]) -> Iterator[tuple[int, Axes]]:
-    """For each size, largest first: all its axes; then, for square weights, all but one; then each alone."""
+    """Yields axes to shrink together. For each size, largest first: all of them, all but one, each alone."""
     for size in sorted({size for array in arrays.values() for size in array.shape if size > 1}, reverse=True):
         axes = [(name, i) for name, array in arrays.items() for i, n in enumerate(array.shape) if n == size]
         yield size, frozenset(axes)
@@ -98,7 +102,7 @@ def _with_arrays(submodel: Submodel, arrays: Mapping[str, Array]) -> Submodel:
 
 
 def _stand_ins(array: Array, rng: np.random.Generator) -> Iterator[Array]:
-    """Random values that share only a power of two for scale, and the sign, with the real ones."""
+    """Yields random values that share only a power of two for scale, and the sign, with the real ones."""
     if array.dtype.kind in "OSU":
         yield np.full(array.shape, "text", object)
         return
@@ -145,4 +149,5 @@ def _with_neutral_names(submodel: Submodel) -> Submodel:
 
 
 def has_subgraphs(submodel: Submodel) -> bool:
+    """Tells whether a submodel has control flow, whose bodies `neutral` does not reach."""
     return len(list(graphs_in(submodel.proto().graph))) > 1

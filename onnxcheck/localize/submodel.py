@@ -1,4 +1,4 @@
-"""A failing region with its inputs, detached from the model so that it can be cut down."""
+"""Copies a failing region and its inputs out of the model, so that they can be cut down."""
 
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ Declaration = tuple[ir.TypeProtocol | None, ir.Shape | None]
 
 @dataclass(frozen=True, eq=False)
 class Submodel:
+    """Some nodes with all that they need to run. Every change returns a new one."""
+
     nodes: tuple[onnx.NodeProto, ...]
     outputs: tuple[str, ...]
     # These three may hold more than the nodes read.
@@ -29,6 +31,7 @@ class Submodel:
 
     @classmethod
     def of(cls, region: Region, inputs: Mapping[str, Value]) -> "Submodel":
+        """Copies a region."""
         wanted = set(region.outputs)
         nodes = [
             node for node in region.nodes if all(x in wanted or not is_constant(x) for x in node.outputs)
@@ -48,6 +51,7 @@ class Submodel:
 
     @property
     def names(self) -> list[str]:
+        """The names of the nodes."""
         return [node.name for node in self.nodes]
 
     @cached_property
@@ -61,13 +65,16 @@ class Submodel:
 
     @property
     def inputs(self) -> dict[str, Value]:
+        """The feeds that the nodes read."""
         return {name: self.feeds[name] for name in self.needs if name not in self.constants}
 
     @cached_property
     def region(self) -> Region:
+        """The nodes in the form that backends and judges take."""
         proto = onnx.GraphProto(node=self.nodes)
         for name in self.needs:
-            declare(proto.input.add(), value := self._value(name), value.shape)
+            value = self._value(name)
+            declare(proto.input.add(), value, value.shape)
         for name in self.outputs:
             declare(proto.output.add(), self._value(name), None)
         graph = serde.deserialize_graph(proto)
@@ -77,6 +84,7 @@ class Submodel:
         return Region.carve(list(graph), graph.outputs, self.opsets)
 
     def proto(self) -> onnx.ModelProto:
+        """Returns the nodes as a model of their own."""
         return region_proto(self.region, self.inputs)
 
     def _value(self, name: str) -> ir.Value:
@@ -89,7 +97,7 @@ class Submodel:
         return value
 
     def producing(self, names: Set[str]) -> "Submodel":
-        """The part that computes these tensors."""
+        """Returns the part that computes these tensors."""
         wanted, kept = set(names), []
         for node in reversed(self.nodes):
             if not wanted.isdisjoint(node.output):
@@ -98,43 +106,43 @@ class Submodel:
         return replace(self, nodes=tuple(reversed(kept)), outputs=tuple(sorted(names)))
 
     def severed(self, dropped: Set[str]) -> set[str]:
-        """The tensors that the other nodes read from the dropped ones."""
+        """Returns the tensors that the other nodes read from the dropped ones."""
         made = {name for node in self.nodes if node.name in dropped for name in node.output if name}
         return made & {name for node in self.nodes if node.name not in dropped for name in _reads(node)}
 
     def cut(self, dropped: Set[str], values: Mapping[str, Value]) -> "Submodel":
-        """Without the dropped nodes, given the `severed` tensors. Those that were foldable stay constant."""
+        """Drops nodes, given the values of the `severed` tensors. Those that were foldable stay constant."""
         fixed = {value.name for node in foldable(self.region.nodes) for value in node.outputs}
         constants = {
             name: ir.tensor(x) for name, x in values.items() if name in fixed and isinstance(x, np.ndarray)
         }
         kept = [node for node in self.nodes if node.name not in dropped]
-        return replace(self, constants={**self.constants, **constants}, feeds={**self.feeds, **values})._with(
-            kept
-        )
+        fed = replace(self, constants={**self.constants, **constants}, feeds={**self.feeds, **values})
+        return fed._with(kept)
 
     def bypass(self, dropped: Set[str]) -> "Submodel":
-        """Without those of the dropped nodes that can hand an input straight on to their consumers."""
+        """Drops those of the named nodes that can hand an input straight on to their readers."""
         alias: dict[str, str] = {}
         kept = []
         read = {name for node in self.nodes for name in _reads(node)}
         for node in self.nodes:
             used = [name for name in node.output if name in read]
-            if node.name in dropped and len(used) == 1 and (source := self._stand_in(node, used[0])):
+            source = self._stand_in(node, used[0]) if node.name in dropped and len(used) == 1 else None
+            if source:
                 alias[used[0]] = alias.get(source, source)
             else:
                 kept.append(renamed(node, alias))
         return self._with(kept)
 
     def _stand_in(self, node: onnx.NodeProto, output: str) -> str | None:
-        """The input that is most like the output: one of its type, and of its shape if there is one."""
+        """Returns the input that is most like the output: one of its type, and of its shape if there is one."""
         kind, shape = self.declared.get(output, (None, None))
         given = self.feeds.keys() | self.constants.keys()
         alike = [x for x in node.input if x and x not in self.constants and self.declared[x][0] == kind]
         return min(alike, key=lambda x: (self.declared[x][1] != shape, x in given), default=None)
 
     def _with(self, nodes: list[onnx.NodeProto]) -> "Submodel":
-        """A tensor that loses its last reader becomes an output."""
+        """Returns a submodel of these nodes. A tensor that loses its last reader becomes an output."""
         before = {name for node in self.nodes for name in _reads(node)}
         read = {name for node in nodes for name in _reads(node)}
         made = [name for node in nodes for name in node.output if name]
@@ -143,7 +151,7 @@ class Submodel:
 
 
 def renamed(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
-    """A copy, in which tensors have new names."""
+    """Returns a copy of a node in which tensors have new names."""
     holder = onnx.GraphProto(node=[node])
     for graph in graphs_in(holder):
         for inner in graph.node:

@@ -1,4 +1,4 @@
-"""A fault as it was first seen."""
+"""Holds a failing region as it was first seen, until it can be shrunk and explained."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,15 +14,16 @@ from onnxcheck.localize.pictures import subgraph
 
 @dataclass(frozen=True)
 class Suspect:
+    """A region, the inputs on which it failed, and how it failed."""
+
     region: Region
     inputs: Mapping[str, Value] | None  # None where there is nothing to shrink, or no room to keep them
     symptom: Symptom
     sample: int = 0
-    #: For a whole model, which no bound fits: the relative difference above which it counts as still there.
-    threshold: float | None = None
+    shrink_above: float | None = None  # see `Judgement`
 
     def finding(self, **known: Any) -> Finding:
-        """With nothing more known, the whole region is the culprit."""
+        """Returns a finding with the `known` fields. With nothing more known, the whole region is to blame."""
         nodes = [node for node in self.region.nodes if node.op_type != "Constant"]
         names = [node.name for node in nodes]
         fields: dict[str, Any] = {

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from onnxcheck import thresholds
 from onnxcheck.numerics.dtypes import Array
 
 _SAMPLE = 256
@@ -28,21 +29,27 @@ def summation_units(
     )  # squares have less range
     if all(map(_keeps_its_sign, operands)):  # long runs of one sign build up before they cancel
         norm = np.maximum(norm, (size - np.abs(result)) / 2)
-    # Adding one term at a time, the least accurate order in use, has a standard deviation of sqrt(K) times
-    # 0.29 of the norm for terms of random sign, and 0.23 of the result for terms of one sign.
-    spread = np.sqrt(terms) * (0.5 * norm + 0.4 * np.abs(result))
-    units = spread if typical else np.minimum(8 * size + 5 * spread, (terms + 1) * size)
+    spread = np.sqrt(terms) * (
+        thresholds.SUM_NOISE_OF_NORM * norm + thresholds.SUM_NOISE_OF_RESULT * np.abs(result)
+    )
+    units = spread
+    if not typical:
+        likely = thresholds.SUM_BOUND_UNITS * size + thresholds.SUM_BOUND_WIDTHS * spread
+        units = np.minimum(likely, (terms + 1) * size)
     if all(map(_repeats, operands)):  # equal terms round alike, so their errors add up
         return np.maximum(units, terms / 2 * size)
     return units
 
 
 def _keeps_its_sign(array: Array) -> bool:
-    return any(np.mean(np.sign(one) != -np.sign(other)) > 0.85 for one, other in _neighbours(array))
+    return any(
+        np.mean(np.sign(one) != -np.sign(other)) > thresholds.SUM_SAME_SIGN_SHARE
+        for one, other in _neighbours(array)
+    )
 
 
 def _repeats(array: Array) -> bool:
-    return any(np.mean(one == other) > 0.25 for one, other in _neighbours(array))
+    return any(np.mean(one == other) > thresholds.SUM_REPEATED_SHARE for one, other in _neighbours(array))
 
 
 def _neighbours(array: Array) -> Iterator[tuple[Array, Array]]:

@@ -18,6 +18,7 @@ class Arithmetic:
     fast_products: bool = False  # allow narrow accumulators and Winograd convolutions
     noise: np.random.Generator | None = None  # if set, each node's result is one draw of typical rounding
     values_only: bool = False  # the bounds will not be read, so the costly ones are left out
+    rough: bool = False  # with `values_only`: float32 operands stay float32, which is enough for an estimate
     gain: float = 1.0  # multiplies every dot product, to show what a wrong factor would look like
     fused: bool = False  # the region has several nodes, which a backend may reassociate
 

@@ -34,9 +34,11 @@ def evaluate(region: Region, inputs: Mapping[str, Value], arithmetic: Arithmetic
         return _run(region.nodes, region.outputs, scope, region.opsets)
 
 
-def right_values(region: Region, inputs: Mapping[str, Value]) -> list[Value]:
-    """The region's outputs, rounded to their ONNX types."""
-    return [to_value(output) for output in evaluate(region, inputs, Arithmetic(values_only=True))]
+def right_values(region: Region, inputs: Mapping[str, Value], *, rough: bool = False) -> list[Value]:
+    """The region's outputs, rounded to their ONNX types. See `Arithmetic` for `rough`."""
+    return [
+        to_value(output) for output in evaluate(region, inputs, Arithmetic(values_only=True, rough=rough))
+    ]
 
 
 def to_value(x: Bounded) -> Value:
@@ -145,7 +147,10 @@ def _given(value: Value) -> Bounded:
         return None
     if isinstance(value, dict) or value.dtype.kind == "c":
         raise NoOracle("the oracle has no maps or complex numbers")
-    x, arithmetic = Interval.of(value, verbatim=True), current()
+    arithmetic = current()
+    if arithmetic.rough and value.dtype == np.float32:
+        return Interval(value, value, value, value.dtype)
+    x = Interval.of(value, verbatim=True)
     if not x.is_float:
         return x
     held = arithmetic.format(x.dtype)

@@ -27,6 +27,10 @@ class DependsOnRounding(NoOracle):
     """Rounding decides a shape or a branch, so results that differ entirely may both be right."""
 
 
+class Unspecified(NoOracle):
+    """The ONNX spec allows these inputs, but does not say what the result is."""
+
+
 class InvalidInputs(Exception):
     """The ONNX spec itself rejects these inputs, so no result is right."""
 

@@ -29,7 +29,9 @@ def render(report: Report) -> bytes:
             case.result = [_failure(finding, report)]
     if report.verdict == "inconclusive":  # a suite of skips would look green
         cases.append(case := TestCase("verdict", "onnxcheck"))
-        case.result = [Error(printable(f"inconclusive; not checked: {'; '.join(words.gaps(report))}"))]
+        error = Error(printable(f"inconclusive; not checked: {'; '.join(words.gaps(report))}"))
+        error.text = "\n".join(printable(f"next: {step}") for step in report.next_steps)
+        case.result = [error]
     suite.add_testcases(cases)
     xml = JUnitXml()
     xml.add_testsuite(suite)

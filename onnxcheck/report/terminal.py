@@ -94,6 +94,8 @@ def _summary(report: Report, verbose: bool) -> Iterator[Text]:
             "--reproducers DIR writes a bug report for each finding; --anonymize hides names and weights",
             "dim",
         )
+    for step in report.next_steps:
+        yield line("next: ", "bold yellow", step)
     yield line(
         report.verdict,
         _VERDICT_STYLES[report.verdict],

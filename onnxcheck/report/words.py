@@ -61,8 +61,11 @@ def location(finding: Finding) -> str:
 
 
 def evidence(finding: Finding, report: Report) -> list[tuple[str, str]]:
+    converted = "the converted model" + (
+        f", on {report.candidate}" if report.candidate != report.reference else ""
+    )
     sides = {
-        "candidate": "the converted model" if report.converted else f"candidate, {report.candidate}",
+        "candidate": converted if report.converted else f"candidate, {report.candidate}",
         "reference": f"reference, {report.reference}",
         "both": "both",
         "unknown": "unknown: the sides differ, and nothing could say which is right",
@@ -73,8 +76,9 @@ def evidence(finding: Finding, report: Report) -> list[tuple[str, str]]:
         rows.append(("worst", f"{worst.index}  got {worst.got}, right {worst.right}{allowed}"))
     if finding.cause:
         rows.append(("cause", finding.cause))
-    if report.samples > 1:
-        rows.append(("sample", f"{finding.sample + 1} of {report.samples}"))
+    begun = max(report.samples, finding.sample + 1)  # an interrupt can cut the finding's own sample short
+    if begun > 1:
+        rows.append(("sample", f"{finding.sample + 1} of {begun}"))
     return rows
 
 

@@ -14,7 +14,7 @@ from onnxcheck.rewriter.cuts import can_cross, choose_cuts, cone, is_used
 
 
 @dataclass(frozen=True)
-class Selection:
+class NodeSelection:
     """Which regions to check: those with a node that matches a name pattern or an op type."""
 
     nodes: Sequence[str] = ()
@@ -37,7 +37,7 @@ class Selection:
         return chosen
 
 
-def divide(model: ir.Model, surviving: Set[str] | None, selection: Selection) -> Plan:
+def divide(model: ir.Model, surviving: Set[str] | None, selection: NodeSelection) -> Plan:
     """`surviving` is as for `choose_cuts`."""
     whole = undivided(model)
     steps = [

@@ -100,7 +100,7 @@ def test_an_unsupported_op_is_no_finding_and_does_not_hide_its_neighbours():
     body = "g = com.microsoft.QuickGelu (x) y = Sin (g)"
     proto = model("(float[4] x) => (float[4] y)", body, opsets='"": 20, "com.microsoft": 1')
     report = onnxcheck.check(proto, candidate="onnx-reference")
-    assert (report.verdict, statuses(report)) == ("pass", {"g": "unsupported", "y": "pass"})
+    assert (report.verdict, statuses(report)) == ("inconclusive", {"g": "unsupported", "y": "pass"})
 
 
 def test_openvinos_default_precision_is_declared_once():

@@ -81,8 +81,8 @@ def test_an_odd_number_of_inputs_is_an_error():
         join([X], [X, X])
 
 
-def test_the_arbiter_decides_for_a_region(monkeypatch):
-    monkeypatch.setattr(parallel_check, "arbiter", {1: "region 1 is wrong"}.get)
+def test_a_region_that_was_judged_is_not_compared_again():
+    parallel_check.judged_regions.messages[1] = "region 1 is wrong"
     assert_same(join([X], [X + 1], region=0, failfast=1)[0], X)
     with pytest.raises(Exception, match="region 1 is wrong"):
         join([X], [X], region=1, failfast=1)

@@ -13,7 +13,7 @@ import pytest
 from helpers import DATA, cli, need_backend, unavailable
 
 import onnxcheck
-from onnxcheck.cases.catalogue import Selection
+from onnxcheck.cases.catalogue import CaseSelection
 from onnxcheck.cases.generators import generated_cases
 from onnxcheck.cases.near_misses import pattern_cases
 from onnxcheck.report import html, junit
@@ -40,18 +40,18 @@ def test_the_catalogue_is_broad_and_every_case_builds():
 
 
 def test_an_id_names_the_same_case_in_any_selection():
-    [alone] = Selection(ids=["Conv-22/float32/wide.3"]).cases()
-    [deeper] = [case for case in Selection(ids=["Conv-*"], depth=2).cases() if case.id == alone.id]
+    [alone] = CaseSelection(ids=["Conv-22/float32/wide.3"]).cases()
+    [deeper] = [case for case in CaseSelection(ids=["Conv-*"], depth=2).cases() if case.id == alone.id]
     first, second = alone.build(), deeper.build()
     assert first.model == second.model
     assert all((first.feeds[name] == second.feeds[name]).all() for name in first.feeds)
 
 
 def test_selection_by_op_type_and_opset():
-    cases = Selection(ops=["relu"], types=["half"], opsets=["14-"]).cases()
+    cases = CaseSelection(ops=["relu"], types=["half"], opsets=["14-"]).cases()
     assert {(case.op_type, case.dtype, case.opset) for case in cases} == {("Relu", "float16", 14)}
     with pytest.raises(onnxcheck.InputError, match="did you mean Softmax"):
-        Selection(ops=["Sofmax"], ids=["S*"]).cases()
+        CaseSelection(ops=["Sofmax"], ids=["S*"]).cases()
 
 
 def test_a_fault_is_one_finding_with_a_reproducer_and_spares_other_ops(tmp_path):

@@ -9,7 +9,8 @@ from custom_op_support import session, vectors
 
 from onnxcheck.custom_ops.pooling import quantized_avg_pool
 from onnxcheck.graph.region import Region
-from onnxcheck.judge.values import Policy, judge_region
+from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.values import judge_values
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "com.microsoft.nchwc": 1]>'
 RANDOM = np.random.default_rng(0)
@@ -19,7 +20,7 @@ def judged(text, x, damage=lambda y: y):
     """Holds ONNX Runtime's result, and as the candidate a damaged copy, to the oracle."""
     model = ir.from_onnx_text(HEADER + text)
     [y] = session(ir.to_proto(model)).run(None, {"x": x})
-    return judge_region(Region.whole(model), {"x": x}, [y], [damage(y)], Policy(screen=False))
+    return judge_values(Region.whole(model), {"x": x}, [y], [damage(y)], Policy(screen=False))
 
 
 def one_code_off(y):
@@ -78,7 +79,7 @@ def test_recorded_results_of_onnx_runtime_pass(case, arrays):
         )
         right = arrays["output_ort_scaled"]
     region = Region.whole(ir.from_onnx_text(HEADER + text))
-    assert judge_region(region, {"x": x}, None, [right], Policy()).status != "fail"
+    assert judge_values(region, {"x": x}, None, [right], Policy()).status != "fail"
 
 
 QDQ = """a = DequantizeLinear(x, sx, zx)
@@ -110,8 +111,8 @@ def test_integer_max_pool():
     [
         ("ReorderInput", (2, 20, 3, 5)),
         ("ReorderInput <channels_last = 1>", (2, 3, 5, 20)),
-        ("ReorderOutput <channels = 20>", (2, 32, 3, 5)),
-        ("ReorderOutput <channels = 20, channels_last = 1>", (2, 32, 3, 5)),
+        ("ReorderOutput <channels = 28>", (2, 32, 3, 5)),
+        ("ReorderOutput <channels = 28, channels_last = 1>", (2, 32, 3, 5)),
     ],
 )
 def test_blocked_reorders(node, shape):

@@ -74,9 +74,9 @@ def test_a_flaky_fault_is_called_flaky():
     assert "flaky" in finding.remarks[0]
 
 
-def test_a_cure_by_chance_is_not_claimed(monkeypatch):
+def test_a_workaround_that_came_by_chance_is_not_claimed(monkeypatch):
     answers = iter([True])
-    monkeypatch.setattr(Predicate, "is_cured", lambda *_: next(answers, False))
+    monkeypatch.setattr(Predicate, "passes_with", lambda *_: next(answers, False))
     folder, _ = live_case("layernorm-fourth-power")
     [finding] = onnxcheck.check(folder / "model.onnx", folder / "inputs.npz").findings
     assert (finding.optimizers, finding.workaround) == ([], {})

@@ -8,7 +8,7 @@ import onnxcheck
 from onnxcheck.graph.infer import infer
 from onnxcheck.graph.load import load
 from onnxcheck.rewriter.cuts import FUSION_LIMIT, OPAQUE_LIMIT
-from onnxcheck.rewriter.divide import Selection, divide
+from onnxcheck.rewriter.divide import NodeSelection, divide
 from onnxcheck.rewriter.instrument import restore
 from onnxcheck.rewriter.stored_region import decode_region
 
@@ -22,7 +22,7 @@ def stored_regions(checked):
 def regions(proto, surviving):
     loaded = load(proto)
     infer(loaded.model)
-    return divide(loaded.model, surviving, Selection()).steps
+    return divide(loaded.model, surviving, NodeSelection()).steps
 
 
 def test_regions_are_what_the_optimiser_fuses():

@@ -1,4 +1,4 @@
-"""How far the candidate drifts from the reference when each side runs on its own results."""
+"""Measures how far the candidate drifts from the reference when each side runs on its own results."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,11 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.pair import Pair
 from onnxcheck.graph.plan import Step
-from onnxcheck.jobs.check.host import Host
-from onnxcheck.jobs.check.regions import Trace
-from onnxcheck.jobs.check.replay import replay
+from onnxcheck.jobs.check.replay import Replayer
 from onnxcheck.numerics.distance import l2
 from onnxcheck.numerics.dtypes import Array, is_float
 
@@ -21,10 +18,8 @@ _SUMS = 509
 _CHUNK = 128 * _SUMS
 
 
-def accumulated_errors(
-    host: Host, pair: Pair, feeds: Mapping[str, Value], trace: Trace
-) -> Iterator[tuple[ir.Value, float]]:
-    """The relative L2 difference of each float tensor that leaves a region; in a loop, at the last iteration.
+def accumulated_errors(replayer: Replayer) -> Iterator[tuple[ir.Value, float]]:
+    """Yields the relative L2 difference of each float tensor that leaves a region; in a loop, the last one.
 
     The sides run one after the other, so each tensor is kept only as a sketch of 4 kB.
     """
@@ -36,19 +31,20 @@ def accumulated_errors(
                 sides[-1][value] = (data.shape, np.count_nonzero(np.isfinite(data))), sketch(data)
         return values
 
-    for worker in (pair.reference, pair.candidate):
+    for worker in (replayer.pair.reference, replayer.pair.candidate):
         sides.append({})
-        replay(host, pair, feeds, trace, worker, record)
+        replayer.changed(worker, record)
     for value in sides[0].keys() & sides[1].keys():
         (form, right), (other_form, got) = (side[value] for side in sides)
         with np.errstate(all="ignore"):
             error, norm = l2(got - right), l2(right)
-        yield value, math.inf if form != other_form else error / norm if norm else float(error > 0)
+        relative = error / norm if norm else float(error > 0)
+        yield value, relative if form == other_form else math.inf
 
 
 @np.errstate(all="ignore")
 def sketch(array: Array) -> Array:
-    """Sums of the finite elements with fixed random signs, which keep L2 distances (a count sketch)."""
+    """Returns sums of the finite elements with fixed random signs, which keep L2 distances (a count sketch)."""
     rng, flat, sums = np.random.default_rng(0), array.reshape(-1), np.zeros(_SUMS)
     for start in range(0, flat.size, _CHUNK):
         chunk = flat[start : start + _CHUNK].astype(np.float64)

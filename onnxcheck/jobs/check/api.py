@@ -1,4 +1,4 @@
-"""`check`, `rewrite` and `run`.
+"""Offers `check`, `rewrite` and `run` to Python and to the command line.
 
 Each starts its workers first and imports the rest after: importing onnx takes as long as they need to start.
 """
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class RunResult(NamedTuple):
+    """What `run` returns."""
+
     report: Report
     outputs: list[dict[str, Any]]  # the reference's, for each sample that ran to its end
 
@@ -77,12 +79,12 @@ def check(
         from onnxcheck.inputs.samples import gather_samples
         from onnxcheck.jobs.check.plan import load_plain, make_plan
         from onnxcheck.jobs.check.runner import CheckRunner
-        from onnxcheck.rewriter.divide import Selection
+        from onnxcheck.rewriter.divide import NodeSelection
 
         pair = Pair(*workers)
         loaded = load_plain(model, settings)
         samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
-        plan = make_plan(loaded, pair.candidate, regions, Selection(listed(nodes), listed(ops)))
+        plan = make_plan(loaded, pair.candidate, regions, NodeSelection(listed(nodes), listed(ops)))
         return CheckRunner(loaded, plan, pair, settings).run(samples, started)
 
 
@@ -110,12 +112,12 @@ def rewrite(
         from onnxcheck.jobs.check.plan import load_plain, make_plan
         from onnxcheck.jobs.check.runner import open_host
         from onnxcheck.jobs.results import versions
-        from onnxcheck.rewriter.divide import Selection
+        from onnxcheck.rewriter.divide import NodeSelection
         from onnxcheck.rewriter.instrument import Manifest, instrument
 
         pair = Pair(*workers)
         loaded = load_plain(model, settings)
-        plan = make_plan(loaded, pair.candidate, regions, Selection(listed(nodes), listed(ops)))
+        plan = make_plan(loaded, pair.candidate, regions, NodeSelection(listed(nodes), listed(ops)))
         versions(pair)  # refuses a backend that is not there
         open_host(loaded, plan, pair, settings)  # and a model that would not load
     stored = {"atol": atol, "rtol": rtol, "fail_fast": fail_fast, "calls": loaded.calls}
@@ -164,11 +166,9 @@ def run(
     )
     with settings.workers(reference or manifest.reference, candidate or manifest.candidate) as workers:
         samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
-        inspection = CheckRunner(loaded, stored.plan, Pair(*workers), settings)
-        report = inspection.run(samples, started)
+        runner = CheckRunner(loaded, stored.plan, Pair(*workers), settings)
+        report = runner.run(samples, started)
     report.job = "run"
     names = [value.name or "" for value in loaded.model.graph.outputs]
-    traces = inspection.regions.traces
-    return RunResult(
-        report, [dict(zip(names, trace.outputs, strict=True)) for trace in traces if trace.outputs]
-    )
+    finished = [each.outputs for each in runner.runs if each.outputs]
+    return RunResult(report, [dict(zip(names, outputs, strict=True)) for outputs in finished])

@@ -1,6 +1,5 @@
 """Runs an instrumented model in ONNX Runtime, and calls back for each step."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,17 +9,18 @@ from onnx_ir import serde
 
 from onnxcheck.backends import ort_values
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.worker import one_line
+from onnxcheck.backends.messages import one_line, too_new_opset
 from onnxcheck.custom_ops.library import library_path
 from onnxcheck.errors import InputError
 from onnxcheck.graph.outline import graphs_in
 from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.graph.region import is_constant, name_of
-from onnxcheck.jobs.check.run_on import Call, Result, state
+from onnxcheck.jobs.check.handover import Call, Reply
+from onnxcheck.jobs.check.run_on import handled_by
 from onnxcheck.numerics.dtypes import Array
 
-#: Runs a step. The inputs are valid only during the call.
-Visit = Callable[[Step, dict[str, Value]], Result]
+#: Runs a step, and returns its results. The inputs are valid only during the call.
+Visit = Callable[[Step, dict[str, Value]], list[Value]]
 
 
 class HostError(Exception):
@@ -28,6 +28,8 @@ class HostError(Exception):
 
 
 class Host:
+    """The ONNX Runtime session that takes care of a model's control flow, and of freeing its tensors."""
+
     def __init__(self, plan: Plan, instrumented: onnx.ModelProto, libraries: Sequence[str] = ()) -> None:
         """Takes over `instrumented`, the outline of the plan's instrumented model."""
         self.plan = plan
@@ -51,25 +53,27 @@ class Host:
             raise InputError(_refusal(one_line(str(error)))) from error
 
     def run(self, feeds: Mapping[str, Value], visit: Visit, interrupt: Callable[[], None]) -> list[Value]:
-        """What `visit` raises ends the run and is raised here. On Ctrl-C, `interrupt` must unblock `visit`."""
+        """Runs one sample, and returns the model's outputs.
+
+        What `visit` raises ends the run and is raised here. On Ctrl-C, `interrupt` must unblock `visit`.
+        """
         raised: list[BaseException] = []
 
-        def handler(call: Call, inputs: Sequence[Array]) -> Result:
+        def handler(call: Call, inputs: Sequence[Array]) -> Reply:
             step = self.plan.steps[call.index]
             try:
                 if raised:
                     raise raised[0]
-                return visit(
-                    step, {name_of(x): array for x, array in zip(step.region.inputs, inputs, strict=False)}
-                )
+                named = dict(zip(map(name_of, step.region.inputs), inputs, strict=False))
+                return Reply(visit(step, named))
             except BaseException as error:
                 raised.append(error)
                 raise
 
         def host() -> list[Value]:
-            state.handler = handler
             try:
-                return ort_values.run(self._session, feeds)
+                with handled_by(handler):
+                    return ort_values.run(self._session, feeds)
             except Exception as error:
                 raise (raised[0] if raised else HostError(one_line(str(error)))) from None
 
@@ -85,14 +89,14 @@ class Host:
 
 def _refusal(message: str) -> str:
     runtime = f"onnxruntime {ort.__version__}"
-    if opsets := re.search(r"Opset (\d+) is under development.*domain (\S+) is till opset (\d+)", message):
-        used, domain, latest = opsets.groups()
+    if opsets := too_new_opset(message):
+        domain, used, latest = opsets
         return f"its {domain} opset {used} is newer than {runtime} runs; export it at opset {latest} or below"
     return f"{runtime} cannot load it: {message}"
 
 
 def _fill_weights(proto: onnx.ModelProto, plan: Plan) -> None:
-    """Workers get their weights from the plan, so the host holds only those that its own nodes read."""
+    """Fills in the weights that the host's own nodes read. Workers get the others from the plan."""
     hosted = {value for node in plan.hosted() for value in node.inputs}
     values = {name: value for graph in plan.model.graphs() for name, value in graph.initializers.items()}
     for graph in graphs_in(proto.graph):

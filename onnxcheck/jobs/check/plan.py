@@ -1,4 +1,4 @@
-"""From a model to its plan: made anew, or as an instrumented model stores it."""
+"""Loads a model and gets its plan, which says how it is cut: made anew, or as an instrumented model stores it."""
 
 from onnxcheck import defaults
 from onnxcheck.backends.spec import Spec
@@ -8,13 +8,13 @@ from onnxcheck.errors import InputError
 from onnxcheck.graph.load import Loaded, ModelSource, load
 from onnxcheck.graph.plan import Plan
 from onnxcheck.jobs.settings import Settings
-from onnxcheck.rewriter.divide import Selection, divide
+from onnxcheck.rewriter.divide import NodeSelection, divide
 from onnxcheck.rewriter.instrument import Manifest, Restored, is_instrumented, restore
 from onnxcheck.rewriter.probe import settle_types, surviving_names
 
 
 def load_plain(model: ModelSource, settings: Settings) -> Loaded:
-    """An instrumented model stands for the model that it was made from."""
+    """Loads a model and types its tensors. An instrumented one stands for the model that it was made from."""
     settings.tell("loading")
     loaded = load(model)
     if is_instrumented(loaded.model):
@@ -23,7 +23,8 @@ def load_plain(model: ModelSource, settings: Settings) -> Loaded:
     return loaded
 
 
-def make_plan(loaded: Loaded, candidate: Worker, regions: str, selection: Selection) -> Plan:
+def make_plan(loaded: Loaded, candidate: Worker, regions: str, selection: NodeSelection) -> Plan:
+    """Cuts a model into regions: where the candidate's optimiser does, or with "node" after every node."""
     if regions not in ("auto", "node"):
         raise InputError(f"--regions {regions}: must be auto or node")
     selection.resolve(loaded.model)  # refuses a bad one before the slow part
@@ -37,6 +38,7 @@ def make_plan(loaded: Loaded, candidate: Worker, regions: str, selection: Select
 
 
 def stored_plan(loaded: Loaded, settings: Settings) -> Restored:
+    """Returns the plan and settings that `rewrite` stored in a model."""
     if is_instrumented(loaded.model):
         stored = restore(loaded)
         settle_types(stored.loaded, settings.libraries)
@@ -48,4 +50,4 @@ def stored_plan(loaded: Loaded, settings: Settings) -> Restored:
     # It has ParallelCheck or reference kernels placed by hand.
     settle_types(loaded, settings.libraries)
     manifest = Manifest.of(Spec.parse(defaults.REFERENCE), Spec.parse(defaults.CANDIDATE))
-    return Restored(loaded, divide(loaded.model, None, Selection()), manifest)
+    return Restored(loaded, divide(loaded.model, None, NodeSelection()), manifest)

@@ -1,76 +1,66 @@
-"""Whether a message that one side encodes survives decoding on the other.
+"""Checks whether a message that one side encodes survives decoding on the other.
 
 A range coder's table must be the same to the last bit at both ends, so here rounding excuses nothing. Regions
 start from the reference's values, which hides such a difference; so the candidate computes each table whole.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.pair import run_region
-from onnxcheck.backends.worker import Failure, Worker
+from onnxcheck.backends.outcome import Failure
+from onnxcheck.backends.pair import Pair, run_region
+from onnxcheck.backends.worker import Worker
 from onnxcheck.custom_ops.range_coding import decode_prefix, range_encode
 from onnxcheck.custom_ops.registry import DOMAIN
 from onnxcheck.errors import InputError
 from onnxcheck.findings import Element, Note, Symptom
 from onnxcheck.graph.plan import Plan
 from onnxcheck.graph.region import Region, is_constant, name_of, operands
-from onnxcheck.inputs.samples import Sample
-from onnxcheck.jobs.check.regions import RegionPass, Trace
+from onnxcheck.jobs.check.sample_run import SampleRun
+from onnxcheck.judge.verdict import Gap
 from onnxcheck.localize.suspect import Suspect
 from onnxcheck.numerics.dtypes import Array
 
 _CODERS = {(DOMAIN, "RangeEncode"), (DOMAIN, "RangeDecode")}
 # What lies between a codec's rounded latents and the symbols that it transmits for them.
 _RELABELLING = {
-    "Add",
-    "Cast",
-    "Clip",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Sub",
-    "Transpose",
-    "Unsqueeze",
-}
+    "Add", "Cast", "Clip", "Flatten", "Identity", "Reshape", "Squeeze", "Sub", "Transpose", "Unsqueeze",
+}  # fmt: skip
 
 
 class _CannotRun(Exception):
-    pass
+    """A table cannot be computed on its own."""
 
 
-def check_range_coders(plan: Plan, samples: Sequence[Sample], regions: RegionPass) -> None:
-    """Adds an suspect to `regions` for each coder that loses a symbol."""
+def check_range_coders(
+    plan: Plan, pair: Pair, runs: Sequence[SampleRun], suspects: Sequence[Suspect]
+) -> Iterator[tuple[Region, Suspect | Note | Gap]]:
+    """Yields each coder that loses a symbol, that might on other inputs, or that cannot be checked."""
     coders = [step.region for step in plan.steps if step.region.nodes[0].op_identifier()[:2] in _CODERS]
     # Downstream of a fault, a lost symbol is only its symptom.
-    excused = {
-        node for alike in regions.coarse.values() for suspect in alike for node in suspect.region.nodes
-    }
-    excused |= {node for region in regions.suspects for node in region.nodes}
+    excused = {node for suspect in suspects for node in suspect.region.nodes}
     excused |= {node for step in plan.steps if step.role == "skipped" for node in step.region.nodes}
     for coder in coders:
         [node] = coder.nodes
         try:
-            for number, (sample, trace) in enumerate(zip(samples, regions.traces, strict=True)):
-                if symptom := _transmit(
-                    node, plan.model, _known(plan.model, sample, trace), excused, regions
-                ):
-                    regions.suspects[coder] = Suspect(coder, None, symptom, number)
+            for run in runs:
+                outcome = _transmit(node, plan.model, _known(plan.model, run), excused, pair)
+                if isinstance(outcome, Symptom):
+                    yield coder, Suspect(coder, None, outcome, run.number)
                     break
+                if outcome:
+                    yield coder, outcome
         except _CannotRun as error:
-            regions.ledger.not_checked.append(
-                f"whether both sides build the same table for {node.name!r}: {error}"
-            )
+            yield coder, Gap(f"whether both sides build the same table for {node.name!r}: {error}")
 
 
 def _transmit(
-    coder: ir.Node, model: ir.Model, known: dict[ir.Value, Value], excused: set[ir.Node], regions: RegionPass
-) -> Symptom | None:
+    coder: ir.Node, model: ir.Model, known: dict[ir.Value, Value], excused: set[ir.Node], pair: Pair
+) -> Symptom | Note | None:
+    """Sends one sample's message from the reference to the candidate. Returns None if their tables are equal."""
     table = operands(coder)[-1]
     if is_constant(table) or table in known:
         return None
@@ -80,26 +70,20 @@ def _transmit(
         return None
     symbols = operands(coder)[0] if coder.op_type == "RangeEncode" else coder.outputs[0]
     sent = [value for node in model.graph for value in _transmitted(node)]
-    sender = _compute(regions.pair.reference, model, [symbols, table, *sent], known)
+    sender = _compute(pair.reference, model, [symbols, table, *sent], known)
     # The receiver decodes whole numbers exactly, however its own device would have rounded them.
     received = {value: sender[value] for value in sent if (sender[value] % 1 == 0).all()}
-    expected, actual = (
-        sender[table],
-        _compute(regions.pair.candidate, model, [table], known | received)[table],
-    )
-    if np.array_equal(expected, actual):
+    receiver = _compute(pair.candidate, model, [table], known | received)
+    if np.array_equal(sender[table], receiver[table]):
         return None
-    symptom = first_symbol_lost(sender[symbols], expected, actual, coder.attributes["precision"].as_int())
-    if symptom is None:
-        message = (
-            "the sides build different tables for a range coder; this message survives, but others may not"
-        )
-        regions.ledger.note(Note(kind="range-coder", message=message, nodes=[name_of(coder)]))
-    return symptom
+    precision = coder.attributes["precision"].as_int()
+    message = "the sides build different tables for a range coder; this message survives, but others may not"
+    lost = first_symbol_lost(sender[symbols], sender[table], receiver[table], precision)
+    return lost or Note(kind="range-coder", message=message)
 
 
 def first_symbol_lost(symbols: Array, expected: Array, actual: Array, precision: int) -> Symptom | None:
-    """Encodes with the reference's table and decodes with the candidate's."""
+    """Encodes with the reference's table and decodes with the candidate's, and says where that goes wrong."""
 
     def lost(message: str, worst: Element | None = None) -> Symptom:
         return Symptom(kind="value", wrong_side="unknown", message=message, worst=worst)
@@ -123,19 +107,20 @@ def first_symbol_lost(symbols: Array, expected: Array, actual: Array, precision:
     )
 
 
-def _known(model: ir.Model, sample: Sample, trace: Trace) -> dict[ir.Value, Value]:
-    """What both sides share: the inputs, and the results of random ops and Python kernels."""
-    known: dict[ir.Value, Any] = {
+def _known(model: ir.Model, run: SampleRun) -> dict[ir.Value, Value]:
+    """Returns what both sides share: the inputs, and the results of random ops and Python kernels."""
+    feeds = run.sample.feeds
+    known: dict[ir.Value, Value] = {
         x: x.const_value.numpy() for x in model.graph.inputs if x.const_value is not None
     }
-    known |= {x: sample.feeds[name_of(x)] for x in model.graph.inputs if x.name in sample.feeds}
-    for step, results in trace.once.items():
+    known |= {x: feeds[name_of(x)] for x in model.graph.inputs if x.name in feeds}
+    for step, results in run.once.items():
         known.update(zip(step.region.outputs, results[0], strict=True))
     return known
 
 
 def _transmitted(node: ir.Node) -> Iterator[ir.Value]:
-    """An encoder's symbols, and the tensors that they only relabel."""
+    """Yields an encoder's symbols, and the tensors that they only relabel."""
     values = operands(node)[:1] if node.op_identifier()[:2] == (DOMAIN, "RangeEncode") else []
     while len(values) == 1:
         yield values[0]
@@ -147,7 +132,7 @@ def _transmitted(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _upstream(model: ir.Model, outputs: Sequence[ir.Value], known: Collection[ir.Value]) -> Region:
-    """The nodes that compute `outputs` from what is known."""
+    """Returns the nodes that compute `outputs` from what is known."""
     wanted, nodes = set(outputs), []
     for node in reversed(model.graph):
         if any(x in wanted and x not in known and not is_constant(x) for x in node.outputs):

@@ -1,59 +1,46 @@
-"""The RunOn op: the point at which the session that hosts an instrumented model hands a region over."""
+"""Defines the RunOn op, at which the session that hosts an instrumented model hands a region over."""
 
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from onnxcheck.custom_ops import parallel_check
+from onnxcheck.custom_ops.parallel_check import judged_regions
 from onnxcheck.custom_ops.registry import DOMAIN, onnx_op
+from onnxcheck.jobs.check.handover import Call, Handler, Reply, RunOnSide
 from onnxcheck.numerics.dtypes import Array
-
-Side = Literal["reference", "candidate", "skipped", "random", "python"]
-
-
-@dataclass(frozen=True)
-class Call:
-    """A RunOn node's attributes."""
-
-    index: int
-    side: Side
-    region: str
-    constants: int
-    reference: str
-    candidate: str
-    atol: float | None
-    rtol: float | None
-
-
-@dataclass(frozen=True)
-class Result:
-    expected: Sequence[Array]
-    actual: Sequence[Array]
-    message: str | None = None  # of the region's finding, for ParallelCheck to log or fail with
-
-
-Handler = Callable[[Call, Sequence[Array]], Result]
 
 
 class _State(threading.local):
-    """ONNX Runtime runs a graph's kernels on the thread that called it."""
+    """What RunOn nodes share. ONNX Runtime runs a graph's kernels on the thread that called it."""
 
     def __init__(self) -> None:
-        self.handler: Handler | None = None
-        self.waiting: dict[tuple[int, str], Sequence[Array]] = {}
-        self.messages: dict[int, str | None] = {}
+        self.handler: Handler = _serve_user_session
+        self.waiting: dict[tuple[int, str], Sequence[Array]] = {}  # results for a region's second node
 
 
-state = _State()
-#: Serves sessions that the user made, where no job has set `state.handler`.
-default_handler: Handler | None = None
+def _serve_user_session(call: Call, inputs: Sequence[Array]) -> Reply:
+    from onnxcheck.jobs.check.user_session import serve  # imports onnx, which only instrumented models need
+
+    return serve(call, inputs)
+
+
+_state = _State()
+
+
+@contextmanager
+def handled_by(handler: Handler) -> Iterator[None]:
+    """Sends this thread's RunOn calls to a job's handler. Outside the block, they come from a user's session."""
+    before, _state.handler = _state.handler, handler
+    try:
+        yield
+    finally:
+        _state.handler = before
 
 
 @onnx_op(op_type="RunOn", domain=DOMAIN)
 def run_on(
     *inputs: Array,
-    side: Side,
+    side: RunOnSide,
     region: str,
     index: int,
     constants: int,
@@ -62,18 +49,17 @@ def run_on(
     atol: float | None = None,
     rtol: float | None = None,
 ) -> tuple[Array, ...]:
-    """The first of a region's two nodes runs both sides, at the same time, while it has the inputs."""
-    if (results := state.waiting.pop((index, side), None)) is not None:
-        return tuple(results)
-    handler = state.handler or default_handler
-    assert handler is not None
-    result = handler(Call(index, side, region, constants, reference, candidate, atol, rtol), inputs)
+    """Returns one side's results for a region.
+
+    The first of the region's two nodes runs both sides at the same time, and leaves the other its results.
+    """
+    waiting = _state.waiting.pop((index, side), None)
+    if waiting is not None:
+        return tuple(waiting)
+    reply = _state.handler(Call(index, side, region, constants, reference, candidate, atol, rtol), inputs)
     if side == "candidate":
-        state.waiting[index, "reference"] = result.expected
+        _state.waiting[index, "reference"] = reply.values
     elif side == "reference":
-        state.waiting[index, "candidate"] = result.actual
-    state.messages[index] = result.message
-    return tuple(result.actual if side == "candidate" else result.expected)
-
-
-parallel_check.arbiter = lambda index: state.messages.pop(index, None)
+        _state.waiting[index, "candidate"] = reply.values
+    judged_regions.messages[index] = reply.message
+    return tuple(reply.values)

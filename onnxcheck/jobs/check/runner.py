@@ -1,10 +1,15 @@
-"""One checked run of a model, from its plan to its report."""
+"""Takes one `check` through its stages, from a plan to the report.
 
-import time
+1. Every sample goes through the regions (`regions`).
+2. If asked for, the errors that add up along the graph are measured (`accumulation`).
+3. Every sample goes through the uncut model (`whole_model`). That needs the regions' results, to know what
+   they explain.
+4. Range coders are checked (`range_coders`), but not downstream of a suspect from stage 1 or 3.
+5. The suspects are shrunk and explained (`suspects`).
+"""
+
 from collections.abc import Sequence
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
@@ -15,143 +20,161 @@ from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.check.accumulation import accumulated_errors
 from onnxcheck.jobs.check.host import Host, HostError
+from onnxcheck.jobs.check.hosted_nodes import record_hosted_nodes
 from onnxcheck.jobs.check.range_coders import check_range_coders
-from onnxcheck.jobs.check.regions import Refused, RegionPass, Stop, Trace
-from onnxcheck.jobs.check.run_on import Result
-from onnxcheck.jobs.check.whole_model import UntouchedRun
+from onnxcheck.jobs.check.regions import Refused, RegionChecker, Stop
+from onnxcheck.jobs.check.replay import Replayer
+from onnxcheck.jobs.check.sample_run import SampleRun
+from onnxcheck.jobs.check.suspects import Suspects
+from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage
 from onnxcheck.jobs.ledger import Ledger
-from onnxcheck.jobs.results import advice, versions
+from onnxcheck.jobs.results import advice, model_report
 from onnxcheck.jobs.settings import Settings
-from onnxcheck.judge.region import policy_for
+from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.localize.explain import Explainer
-from onnxcheck.localize.suspect import Suspect
+from onnxcheck.localize.non_finite import NonFiniteWatch
 from onnxcheck.rewriter.instrument import Manifest, instrument
 
 
 class CheckRunner:
+    """One `check` of one model. After `run`, `runs` has what each sample gave."""
+
     def __init__(self, loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> None:
-        self.loaded, self.pair, self.settings = loaded, pair, settings
-        self.ledger = Ledger(loaded)
-        self.host = open_host(loaded, plan, pair, settings)
-        self.regions = RegionPass(pair, policy_for(pair, settings.atol, settings.rtol), self.ledger, settings)
-        self.untouched = UntouchedRun(loaded, self.host, self.regions)
+        self._loaded, self._plan, self._pair, self._settings = loaded, plan, pair, settings
+        self._host = open_host(loaded, plan, pair, settings)
+        self._policy = Policy.of(pair, settings.atol, settings.rtol)
+        self._ledger = Ledger(loaded)
+        self._suspects = Suspects()
+        self._non_finite = NonFiniteWatch(pair.reference)
+        self._whole = WholeModelResult()
+        self.runs: list[SampleRun] = []
 
     def run(self, samples: Sequence[Sample], started: float) -> Report:
+        """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._note_backends()
         try:
-            if finished := self._check_regions(samples):
-                if self.settings.accumulated_errors:
-                    self._accumulate(samples)
-                self.untouched.check(samples)
-                check_range_coders(self.host.plan, samples, self.regions)
-            self.untouched.settle_hosted_nodes()
+            if self._check_regions(samples):
+                self._accumulate()
+                self._check_whole_model()
+                self._check_range_coders()
+            record_hosted_nodes(self._plan, self._ledger, self._whole.fallback)
             findings = self._explain()
         except KeyboardInterrupt:
-            self.ledger.not_checked.append("what came after the interrupt")
-            findings = [*(suspect.finding() for suspect in self._suspects()), *self._precision_findings()]
-            raise Interrupted(self._report(samples, findings, started, finished=False)) from None
-        return self._report(samples, findings, started, finished=finished)
+            self._ledger.leave_out(INTERRUPTED)
+            finished = sum(run.outputs is not None for run in self.runs)
+            raise Interrupted(
+                self._report(self._suspects.findings(None), samples, finished, started)
+            ) from None
+        return self._report(findings, samples, len(self.runs), started)
 
     def _check_regions(self, samples: Sequence[Sample]) -> bool:
-        total, done = len(samples) * len(self.host.plan.steps), 0
+        """Returns whether every sample got to the end. Only a finding can excuse one that does not."""
+        checker = RegionChecker(self._pair, self._policy, self._ledger, self._suspects)
+        total, done = len(samples) * len(self._plan.steps), 0
 
-        def visit(step: Step, inputs: dict[str, Value]) -> Result:
+        def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
             nonlocal done
-            self.settings.tell("regions", done, max(total, done := done + 1))
-            return self.regions.visit(step, inputs)
+            self._settings.tell("regions", done, max(total, done + 1))  # a loop runs its steps again
+            done += 1
+            values = checker.visit(self.runs[-1], step, inputs)
+            self._non_finite.look_at_region(step.region, inputs, values)
+            if self._settings.fail_fast and self._suspects:
+                raise Stop("--fail-fast stopped at the first finding")
+            return values
 
-        for sample in samples:
-            self.regions.traces.append(trace := Trace())
+        for number, sample in enumerate(samples):
+            run = SampleRun(number, sample)
+            self.runs.append(run)
             try:
-                trace.outputs = self.host.run(sample.feeds, visit, self.pair.interrupt)
+                run.outputs = self._host.run(sample.feeds, visit, self._pair.interrupt)
             except (Stop, Refused, HostError) as error:
-                if not (self.regions.suspects or self.regions.coarse):
-                    raise InputError(f"{self.loaded.label}: {error}{advice(sample, str(error))}") from error
-                self.ledger.not_checked.append(f"the rest of the model: {error}")
+                if not self._suspects:
+                    raise InputError(f"{self._loaded.label}: {error}{advice(sample, str(error))}") from error
+                self._ledger.leave_out(Gap(f"the rest of the model: {error}"))
                 return False
+            self._non_finite.look_at_model(sample.feeds, run.outputs)
         return True
 
-    def _accumulate(self, samples: Sequence[Sample]) -> None:
-        if any(suspect.symptom.kind == "timeout" for suspect in self._suspects()):
-            return  # it would hang again
-        for number, (sample, trace) in enumerate(zip(samples, self.regions.traces, strict=True)):
-            self.settings.tell("accumulated errors", number, len(samples))
-            errors = accumulated_errors(self.host, self.pair, sample.feeds, trace)
-            self.ledger.measure("accumulated_error", errors)
+    def _accumulate(self) -> None:
+        would_hang = any(suspect.symptom.kind == "timeout" for suspect in self._suspects.all())
+        if would_hang or not self._settings.accumulated_errors:
+            return
+        for run in self.runs:
+            self._settings.tell("accumulated errors", run.number, len(self.runs))
+            self._ledger.measure(
+                "accumulated_error", accumulated_errors(Replayer(self._host, self._pair, run))
+            )
 
-    def _suspects(self) -> list[Suspect]:
-        return [*self.regions.suspects.values(), *self.untouched.suspects]
+    def _check_whole_model(self) -> None:
+        known = self._suspects.all()
+        stage = WholeModelStage(self._loaded, self._host, self._pair, self._policy, self._settings, known)
+        self._whole = stage.run(self.runs)
+        for suspect in self._whole.suspects:
+            self._suspects.add(suspect)
+        for note in self._whole.notes:
+            self._ledger.note(note)
+        if self._whole.gap:
+            self._ledger.leave_out(self._whole.gap)
+            self._note_zero_signs()
+
+    def _note_zero_signs(self) -> None:
+        """Mentions zeros of the other sign, when no whole-model run has shown whether they matter."""
+        for step in (step for run in self.runs for step in run.zero_signs):
+            message = (
+                "arithmetic gives a zero of the other sign; a check of the whole model shows if it matters"
+            )
+            self._ledger.note(Note(kind="zero-sign", message=message), step.region.node_names)
+
+    def _check_range_coders(self) -> None:
+        for coder, outcome in check_range_coders(self._plan, self._pair, self.runs, self._suspects.all()):
+            if isinstance(outcome, Gap):
+                self._ledger.leave_out(outcome)
+            elif isinstance(outcome, Note):
+                self._ledger.note(outcome, coder.node_names)
+            else:
+                self._suspects.add(outcome)
 
     def _explain(self) -> list[Finding]:
-        # A backend that computes in lower precision does so all over. In one place, it is a fault of that op.
-        for key, alike in list(self.regions.coarse.items()):
-            if len(alike) == 1:
-                self.regions.suspects.setdefault(alike[0].region, self.regions.coarse.pop(key)[0])
-        settings = self.settings
-        folder = None if settings.reproducers is None else Path(settings.reproducers)
-        explainer = Explainer(
-            self.pair,
-            self.regions.policy,
-            settings.shrink_budget,
-            folder,
-            settings.anonymize,
-            self.ledger.record,
-        )
-        if self._suspects() or self.regions.coarse:
+        settings = self._settings
+        if self._suspects:
             settings.tell("explaining")
-        return [*explainer.explain(self._suspects()), *self._precision_findings(explainer)]
-
-    def _precision_findings(self, explainer: Explainer | None = None) -> list[Finding]:
-        findings = []
-        for (side, precision), alike in self.regions.coarse.items():
-            first = explainer.explain(alike[:1])[0] if explainer else alike[0].finding()
-            places = [first.nodes, *(suspect.region.node_names for suspect in alike[1:])]
-            cause = f"the {side} computes float32 in {precision} without declaring it"
-            remark = (
-                f"if that is intended, add declare={precision} to the backend, and the bounds will follow"
-            )
-            nodes = list(dict.fromkeys(name for place in places for name in place))
-            findings.append(
-                replace(first, nodes=nodes, places=places, cause=cause, remarks=[*first.remarks, remark])
-            )
-        return findings
+        explainer = Explainer(
+            self._pair,
+            self._policy,
+            settings.shrink_budget,
+            None if settings.reproducers is None else Path(settings.reproducers),
+            settings.anonymize,
+            on_cleared=lambda region, judgement: self._ledger.record(region.node_names, judgement),
+        )
+        return self._suspects.findings(explainer)
 
     def _note_backends(self) -> None:
-        reference, candidate = self.pair.reference, self.pair.candidate
+        reference, candidate = self._pair.reference, self._pair.candidate
         if reference.spec == candidate.spec:
             message = "both sides are the same backend, so they share every fault; try --reference oracle"
-            self.ledger.note(Note(kind="backend", message=message))
+            self._ledger.note(Note(kind="backend", message=message))
         for side, worker in (("reference", reference), ("candidate", candidate)):
-            if worker.precision != "f32" and worker.precision not in str(worker.spec).lower():
+            was_asked_for = worker.precision in str(worker.spec).lower()
+            if worker.precision != "f32" and not was_asked_for:
                 message = (
                     f"the {side} computes float32 in {worker.precision} here, and the bounds follow that"
                 )
-                self.ledger.note(Note(kind="precision", message=message))
+                self._ledger.note(Note(kind="precision", message=message))
 
-    def _report(
-        self, samples: Sequence[Sample], findings: list[Finding], started: float, *, finished: bool
-    ) -> Report:
-        return Report(
-            nodes=self.ledger.nodes(findings),
-            verdict=self.ledger.verdict(findings, finished=finished),
-            findings=findings,
-            notes=self.ledger.notes(),
-            not_checked=self.ledger.not_checked,
-            end_to_end=self.untouched.end_to_end(),
-            model=self.loaded.label,
-            reference=str(self.pair.reference.spec),
-            candidate=str(self.pair.candidate.spec),
-            samples=len(samples),
-            generated=list(dict.fromkeys(line for sample in samples for line in sample.generated)),
-            versions=versions(self.pair),
-            seconds=round(time.monotonic() - started, 3),
-        )
+    def _report(self, findings: list[Finding], samples: Sequence[Sample], ran: int, started: float) -> Report:
+        for note in self._non_finite.notes():
+            self._ledger.note(note)
+        report = model_report(self._ledger, findings, self._pair, samples, ran, started)
+        report.model = self._loaded.label
+        report.end_to_end = self._whole.end_to_end.results()
+        return report
 
 
 def open_host(loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> Host:
+    """Instruments a model and loads it. Raises `InputError` if ONNX Runtime refuses it."""
     try:
-        return Host(
-            plan, instrument(plan, Manifest.of(pair.reference.spec, pair.candidate.spec)), settings.libraries
-        )
+        manifest = Manifest.of(pair.reference.spec, pair.candidate.spec)
+        return Host(plan, instrument(plan, manifest), settings.libraries)
     except InputError as error:
         raise InputError(f"{loaded.label}: {error}{advice(None, str(error))}") from error

@@ -10,16 +10,18 @@ from functools import cache, lru_cache
 import onnx_ir as ir
 
 from onnxcheck.backends.once import run_once
+from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.spec import Spec
-from onnxcheck.backends.worker import Failure, Worker
+from onnxcheck.backends.worker import Worker
 from onnxcheck.errors import InputError
 from onnxcheck.graph.load import load
 from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region, name_of
+from onnxcheck.jobs.check.handover import Call, Reply
 from onnxcheck.jobs.check.regions import as_declared
-from onnxcheck.jobs.check.run_on import Call, Result
-from onnxcheck.judge.region import assess, policy_for
+from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.region import judge_region, values_to_pass_on
 from onnxcheck.numerics.dtypes import Array, pack
 from onnxcheck.rewriter.stored_region import decode_region
 
@@ -27,7 +29,8 @@ _logger = logging.getLogger("onnxcheck")
 _lock = threading.Lock()  # the workers serve one region at a time
 
 
-def serve(call: Call, arrays: Sequence[Array]) -> Result:
+def serve(call: Call, arrays: Sequence[Array]) -> Reply:
+    """Checks the region of one RunOn node. `arrays` are its inputs, then its weights."""
     count = len(arrays) - call.constants
     with _lock:
         pair = _pair(call.reference, call.candidate)
@@ -45,24 +48,25 @@ def serve(call: Call, arrays: Sequence[Array]) -> Result:
                 value.const_value = None  # the session's memory is ours only during the call
 
 
-def _run(call: Call, region: Region, inputs: dict[str, Array], pair: Pair) -> Result:
+def _run(call: Call, region: Region, inputs: dict[str, Array], pair: Pair) -> Reply:
     if call.side != "reference" and call.side != "candidate":
         outcome = run_once(Step(region, call.side), inputs, pair)
         if isinstance(outcome, Failure):
             raise InputError(outcome.message)
-        return Result(outcome.values, outcome.values)
-    result = assess(pair.observe(region, inputs, keep=True), policy_for(pair, call.atol, call.rtol))
-    symptom, message = result.symptom, None
+        return Reply(outcome.values)
+    seen = pair.observe(region, inputs, keep=True)
+    judgement = judge_region(seen, Policy.of(pair, call.atol, call.rtol))
+    symptom, message = judgement.symptom, None
     if symptom:
         message = f"{symptom.kind}, wrong side {symptom.wrong_side}: {symptom.message}"
         if worst := symptom.worst:
             message += f"; worst {worst.index}: got {worst.got}, right {worst.right}"
-    elif result.fallback or result.status != "pass":
-        _logger.info("not checked: %s", ", ".join(sorted(result.fallback) or region.node_names))
-    if result.values is None:
-        raise InputError(message or result.reason)
-    values = as_declared(region, result.values)
-    return Result(values, values, message)
+    elif judgement.fallback or judgement.status != "pass":
+        _logger.info("not checked: %s", ", ".join(sorted(judgement.fallback) or region.node_names))
+    values = None if judgement.status == "refused" else values_to_pass_on(seen, judgement)
+    if values is None:
+        raise InputError(message or judgement.reason)
+    return Reply(as_declared(region, values), message)
 
 
 @cache
@@ -76,7 +80,7 @@ def _pair(reference: str, candidate: str) -> Pair:
 
 @lru_cache(maxsize=10_000)
 def _region(text: str, inputs: int, weights: tuple[int, ...]) -> Region:
-    """`weights` keeps apart two models that differ in nothing else, since workers cache sessions by region."""
+    """Decodes a region. `weights` keeps apart two that differ in nothing else, for the workers' caches."""
     model = load(decode_region(text)).model
     graph = model.graph
     given = tuple(graph.inputs)

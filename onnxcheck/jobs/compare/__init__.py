@@ -1,1 +1,1 @@
-"""The `compare` job: validates a converted model against its original."""
+"""Runs the job `compare`, which validates a converted model. `runner` lists the stages in their order."""

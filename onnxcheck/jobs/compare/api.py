@@ -1,4 +1,4 @@
-"""`compare`. As the other jobs do, it starts its workers first and imports the rest after."""
+"""Offers `compare` to Python and to the command line. It starts its workers first, and imports the rest after."""
 
 from __future__ import annotations
 
@@ -57,17 +57,17 @@ def compare(
         from onnxcheck.graph.load import load
         from onnxcheck.inputs.samples import gather_samples
         from onnxcheck.jobs.compare.goal import Goal
-        from onnxcheck.jobs.compare.runner import Comparison
+        from onnxcheck.jobs.compare.runner import CompareRunner
 
         settings.tell("loading")
-        ours, theirs = load(original), load(converted)
-        infer(ours.model)
-        infer(theirs.model)
-        graph = ours.model.graph
-        signature = Signature(graph, theirs.model.graph, names or {})
+        before, after = load(original), load(converted)
+        infer(before.model)
+        infer(after.model)
+        graph = before.model.graph
+        signature = Signature(graph, after.model.graph, names or {})
         goal = Goal.of(graph, listed(outputs), mask, max_error)
         if not inputs:
             dims = {**signature.fixed_dims(), **(dims or {})}
             shapes = {**signature.fixed_shapes(), **(shapes or {})}
-        samples = gather_samples(ours.model, inputs, dims=dims, shapes=shapes, seed=seed)
-        return Comparison(ours, theirs, signature, goal, Pair(*workers), settings).run(samples, started)
+        samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
+        return CompareRunner(before, after, signature, goal, Pair(*workers), settings).run(samples, started)

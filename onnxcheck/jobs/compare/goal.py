@@ -1,4 +1,4 @@
-"""The error that the user cares about: in which outputs, at which positions, and how much is too much."""
+"""Defines the error that the user cares about: in which outputs, at which positions, and how much is too much."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,15 @@ from onnxcheck.numerics.distance import distance
 
 @dataclass(frozen=True)
 class Goal:
+    """The options --outputs, --mask and --max-error."""
+
     outputs: list[str]
     mask: str | None  # an input that is zero at the positions to leave out
     max_error: float | None
 
     @classmethod
     def of(cls, graph: ir.Graph, outputs: Sequence[str], mask: str | None, max_error: float | None) -> "Goal":
+        """Checks the options against the original's graph. No `outputs` means all of them."""
         known = [name_of(value) for value in graph.outputs]
         for name in set(outputs) - set(known):
             raise InputError(
@@ -33,7 +36,7 @@ class Goal:
         return cls(list(outputs or known), mask, max_error)
 
 
-class Yardstick:
+class OutputMeter:
     """Measures outputs against the original's on one sample."""
 
     def __init__(self, goal: Goal, right: Mapping[str, Value], feeds: Mapping[str, Value]) -> None:
@@ -44,16 +47,21 @@ class Yardstick:
             raise InputError(f"--mask {goal.mask}: no output's shape begins with the mask's, {shape}")
 
     def errors(self, got: Mapping[str, Value]) -> dict[str, float]:
-        """Infinite for an output that is missing, or has another shape or other NaN and infinities."""
+        """Returns each output's error. It is infinite if the output is missing, or differs in shape or NaN."""
         return {
-            name: distance(self.masked(right), self.masked(got[name])) if name in got else math.inf
+            name: distance(self._masked(right), self._masked(got[name])) if name in got else math.inf
             for name, right in self.right.items()
         }
 
     def error(self, got: Mapping[str, Value]) -> float:
+        """Returns the error of the worst output."""
         return max(self.errors(got).values())
 
-    def masked(self, data: Value) -> Value:
+    def masked_all(self, outputs: Mapping[str, Value]) -> dict[str, Value]:
+        """Returns outputs without the positions that --mask leaves out."""
+        return {name: self._masked(data) for name, data in outputs.items()}
+
+    def _masked(self, data: Value) -> Value:
         return data[self._kept] if self._is_masked(data) else data
 
     def _is_masked(self, data: Value) -> bool:

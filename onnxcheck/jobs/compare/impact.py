@@ -1,115 +1,135 @@
-"""What each site's error does to the outputs, when the rest of the model is the original."""
+"""Measures a site's impact: what its error does to the outputs when the rest of the model is the original."""
 
 import math
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.align.trace import Trace, draws
-from onnxcheck.align.walk import Site, Walk
+from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.region_runner import RegionRunner
+from onnxcheck.align.sameness import draws
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.pair import Pair
-from onnxcheck.backends.worker import Failure, Worker
+from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.region import Region
-from onnxcheck.jobs.compare.goal import Yardstick
+from onnxcheck.jobs.compare.goal import OutputMeter
 from onnxcheck.numerics.dtypes import is_float
 
 _BYTES = 128 << 20  # of the results that start together; a few times as much is live
 
 State = dict[ir.Value, Value]  # the tensors that differ from the original's, and are still needed
+Graft = Callable[[Site], Value]  # gives the tensor that takes the place of a site's result in the original
 
 
-class Impacts:
-    """Many sites go through each segment of the original before the next, so its weights load once for all."""
+class ImpactMeter:
+    """Runs the rest of the original after each site, with that site's result changed.
+
+    Many sites go through each segment of the original before the next, so its weights load once for all.
+    """
 
     def __init__(
-        self, walk: Walk, yardstick: Yardstick, pair: Pair, tell: Callable[[int, int], None]
+        self, alignment: Alignment, meter: OutputMeter, pair: Pair, tell: Callable[[int, int], None]
     ) -> None:
-        self._walk, self._trace, self._yardstick, self._tell = walk, walk.original, yardstick, tell
-        self._pair, trace = pair, walk.original
-        self._outputs = {name: trace.outputs[name] for name in yardstick.right}
-        self._segments = [
-            nodes
-            for segment in trace.segments
-            if (nodes := [node for node in segment if node not in trace.loops and not draws(node)])
-        ]
+        self._alignment, self._meter, self._pair, self._tell = alignment, meter, pair, tell
+        self._trace, self._graph = alignment.original, alignment.original.graph
+        self._outputs = {name: self._trace.outputs[name] for name in meter.right}
+        segments = (
+            [node for node in segment if node not in self._graph.loops and not draws(node)]
+            for segment in self._trace.segments
+        )
+        self._segments = list(filter(None, segments))
         self._last_read = {
             value: index
             for index, nodes in enumerate(self._segments)
             for node in nodes
-            for value in trace.variables(node)
-        } | dict.fromkeys(self._outputs.values(), len(self._segments))
+            for value in self._graph.variables(node)
+        }
+        self._last_read |= dict.fromkeys(self._outputs.values(), len(self._segments))
 
-    def measure(self, sites: Sequence[Site]) -> dict[Site, float]:
+    def of_errors(self, sites: Sequence[Site]) -> dict[Site, float]:
+        """Returns the impact of each site's own error. It is infinite if a later node then fails."""
+        return self._measure(sites, self._with_own_error)
+
+    def of_zero_signs(self, sites: Sequence[Site]) -> dict[Site, float]:
+        """Returns the impact of the signs that each converted site gives its zeros."""
+        return self._measure(sites, self._with_zero_signs)
+
+    def _measure(self, sites: Sequence[Site], graft: Graft) -> dict[Site, float]:
         reference, candidate = self._pair.reference, self._pair.candidate
         workers = [reference, candidate] if reference.spec == candidate.spec else [reference]
-        sites = sorted(sites, key=lambda site: self._trace.order[site.original.nodes[-1]])
+        sites = sorted(sites, key=lambda site: self._graph.order[site.original.nodes[-1]])
+        shares = [sites[index :: len(workers)] for index in range(len(workers))]
         with ThreadPoolExecutor(len(workers)) as pool:
             try:
-                shares = [sites[index :: len(workers)] for index in range(len(workers))]
-                return dict(ChainMap(*pool.map(self._measure_share, shares, workers)))
+                return dict(ChainMap(*pool.map(partial(self._measure_share, graft), shares, workers)))
             except BaseException:
                 self._pair.interrupt()
                 raise
 
-    def _measure_share(self, sites: Sequence[Site], worker: Worker) -> dict[Site, float]:
+    def _measure_share(self, graft: Graft, sites: Sequence[Site], worker: Worker) -> dict[Site, float]:
         impacts, states, size = dict.fromkeys(sites, math.inf), dict[Site, State](), 0
         for site in sites:
-            result = _grafted(self._walk, site)
-            states[site], size = {site.original.outputs[0]: result}, size + getattr(result, "nbytes", 0)
+            result = graft(site)
+            states[site] = {site.original.outputs[0]: result}
+            size += getattr(result, "nbytes", 0)
             if size > _BYTES or site is sites[-1]:
-                impacts |= self._carry(states, worker)
+                impacts |= self._carry(states, RegionRunner(worker))
                 states, size = {}, 0
         return impacts
 
-    def _carry(self, states: dict[Site, State], worker: Worker) -> dict[Site, float]:
-        """Leaves out the sites whose error makes a later node fail."""
-        trace = self._trace
+    def _carry(self, states: dict[Site, State], runner: RegionRunner) -> dict[Site, float]:
+        """Takes states through every segment to the outputs. It leaves out those that make a node fail."""
         for index, nodes in enumerate(self._segments):
             self._tell(index, len(self._segments))
-            whole, made = self._region(nodes, index), {x for node in nodes for x in node.outputs}
+            whole, made = self._region(nodes, index), {value for node in nodes for value in node.outputs}
             for site, state in list(states.items()):
                 region = (
-                    whole if made.isdisjoint(state) else self._region(_following(trace, nodes, state), index)
+                    whole if made.isdisjoint(state) else self._region(self._following(nodes, state), index)
                 )
                 if region.outputs and not state.keys().isdisjoint(region.inputs):
-                    given = {x: state[x] if x in state else trace[x] for x in region.inputs}
-                    values = trace.run(region, given.__getitem__, keep=region is whole, worker=worker)
+                    given = {x: state[x] if x in state else self._trace[x] for x in region.inputs}
+                    values = runner.run(region, given.__getitem__, keep=region is whole)
                     if isinstance(values, Failure):
                         del states[site]
                         continue
                     state.update(zip(region.outputs, values, strict=True))
                 states[site] = {x: data for x, data in state.items() if self._last_read.get(x, -1) > index}
-        right = self._yardstick.right
-        return {
-            site: self._yardstick.error(
-                {name: state.get(x, right[name]) for name, x in self._outputs.items()}
-            )
-            for site, state in states.items()
-        }
+        return {site: self._meter.error(self._outputs_of(state)) for site, state in states.items()}
+
+    def _outputs_of(self, state: State) -> dict[str, Value]:
+        return {name: state.get(value, self._meter.right[name]) for name, value in self._outputs.items()}
 
     def _region(self, nodes: list[ir.Node], index: int) -> Region:
         needed = [x for node in nodes for x in node.outputs if self._last_read.get(x, -1) > index]
-        return self._trace.carve(nodes, needed)
+        return self._graph.carve(nodes, needed)
 
+    def _following(self, nodes: list[ir.Node], state: State) -> list[ir.Node]:
+        changed, following = set(state), []
+        for node in nodes:
+            if not changed.isdisjoint(self._graph.variables(node)):
+                changed.update(node.outputs)
+                following.append(node)
+        return following
 
-def _following(trace: Trace, nodes: list[ir.Node], state: State) -> list[ir.Node]:
-    changed, following = set(state), []
-    for node in nodes:
-        if not changed.isdisjoint(trace.variables(node)):
-            changed.update(node.outputs)
-            following.append(node)
-    return following
+    @np.errstate(all="ignore")
+    def _with_own_error(self, site: Site) -> Value:
+        """Returns the original's tensor with the site's own error, and not that of inputs which came quantised."""
+        right, (expected, actual) = self._trace[site.original.outputs[0]], self._alignment.results(site)
+        if (
+            not self._alignment.had_altered_inputs(site)
+            or not is_float(right.dtype)
+            or actual.shape != right.shape
+        ):
+            return actual
+        return np.where(np.isfinite(expected), right + (actual - expected), right)
 
-
-@np.errstate(all="ignore")
-def _grafted(walk: Walk, site: Site) -> Value:
-    """The original's tensor with the site's own error, and not that of inputs which arrived quantised."""
-    right, (expected, actual) = walk.original[site.original.outputs[0]], walk.results(site)
-    if not walk.had_altered_inputs(site) or not is_float(right.dtype) or actual.shape != right.shape:
-        return actual
-    error = actual - expected
-    return np.where(np.isfinite(expected), right + error, right)
+    def _with_zero_signs(self, site: Site) -> Value:
+        expected, actual = self._alignment.results(site)
+        if not isinstance(expected, np.ndarray):
+            return actual
+        return np.where((expected == 0) & (actual == 0), actual, expected)

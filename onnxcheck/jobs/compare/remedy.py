@@ -1,4 +1,4 @@
-"""The fewest nodes to keep in float, found by running the converted model with the original's in their place."""
+"""Finds a remedy: few nodes that, kept in float, bring a conversion within its error budget."""
 
 import math
 from bisect import bisect_left
@@ -8,84 +8,102 @@ from functools import cache
 
 import onnx_ir as ir
 
+from onnxcheck import thresholds
+from onnxcheck.align.alignment import Site
 from onnxcheck.align.control_flow import own_name
-from onnxcheck.align.trace import draws
-from onnxcheck.align.walk import Site, Walk
+from onnxcheck.align.sameness import draws
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.worker import Failure
+from onnxcheck.backends.outcome import Failure
 from onnxcheck.findings import Remedy
-from onnxcheck.jobs.compare.goal import Yardstick
+from onnxcheck.jobs.compare.sample import AlignedSample
 
-Names = tuple[str, ...]
-
-# Quantising again rounds differently after the first change, which moves the error by a few per cent.
-_HEADROOM = 0.92
-_MOST_REMOVALS = 16  # tried, once a list is found
+Names = tuple[str, ...]  # of one site's nodes, as a converter knows them
 
 
 class Hybrid:
-    """The converted model on one sample, site by site. It needs no tensor from the walk's store."""
+    """The converted model on one sample, in which any site can be the original's.
 
-    def __init__(self, walk: Walk, yardstick: Yardstick, outputs: Mapping[str, ir.Value]) -> None:
-        self._walk, self._yardstick, self._outputs = walk, yardstick, outputs
-        self.sites = {x: span for x, span in walk.sites.items() if x.producer() not in walk.converted.loops}
-        random = [value for value, span in self.sites.items() if draws(span.converted.nodes[-1])]
-        self._given = {value: walk.given(value) for value in (*walk.converted.inputs.values(), *random)}
-        self._inputs = {value: walk.original[value] for value in walk.original.inputs.values()}
-        self.names = {span: names_to_keep(span) for span in self.sites.values()}
+    It outlives the alignment's store, and copies the few tensors that it needs.
+    """
+
+    def __init__(self, aligned: AlignedSample) -> None:
+        self._alignment = alignment = aligned.alignment
+        self._meter = aligned.meter
+        self._outputs = {name: aligned.outputs[name].value for name in aligned.meter.right}
+        loops = alignment.converted.graph.loops
+        self.sites = {value: site for value, site in alignment.sites.items() if value.producer() not in loops}
+        random = [value for value, site in self.sites.items() if draws(site.converted.nodes[-1])]
+        self._given = {
+            value: alignment.given(value) for value in (*alignment.converted.inputs.values(), *random)
+        }
+        self._inputs = {value: alignment.original[value] for value in alignment.original.inputs.values()}
+        self.names = {site: names_to_keep(site) for site in self.sites.values()}
         self.readers: dict[ir.Value, list[Site]] = defaultdict(list)
-        for span in self.sites.values():
-            for value in span.converted.inputs:
-                self.readers[value].append(span)
+        for site in self.sites.values():
+            for value in site.converted.inputs:
+                self.readers[value].append(site)
 
     def error(self, kept: Collection[Names]) -> float:
+        """Returns the error of the worst output when these sites are the original's."""
         try:
-            return self._yardstick.error(self._run(kept))
+            return self._meter.error(self._run(kept))
         except ValueError:  # a tensor changed its shape, and no longer fits its layout
             return math.inf
 
     def _run(self, kept: Collection[Names]) -> dict[str, Value]:
-        walk, values, exact = self._walk, dict(self._given), dict(self._inputs)
-        wanted = {x for span, names in self.names.items() if names in kept for x in span.original.inputs}
-        for value, span in self.sites.items():
-            result: list[Value] | Failure = [values.get(value)]
-            if is_kept := self.names[span] in kept and value not in self._given:
-                result = walk.original.run(span.original, exact.__getitem__, keep=True)
-            elif value not in self._given:
-                result = walk.converted.run(span.converted, values.__getitem__, keep=True)
-            if isinstance(result, Failure):
-                return {}
-            values[value] = span.view.encode(result[0]) if is_kept else result[0]
-            precise = result[0] if is_kept else None
-            # A quantiser gives a tensor codes as long as any quantised node makes or reads it.
-            grid, readers = span.view.grid, self.readers[value]
-            if is_kept and grid and any(x.narrowed and self.names[x] not in kept for x in readers):
-                precise = grid.values(grid.codes(result[0])).astype(result[0].dtype)
-                values[value] = span.view.encode(precise)
-            if (other := span.original.outputs[0]) in wanted:
-                exact[other] = span.view.decode(values[value]) if precise is None else precise
-            for source in span.converted.inputs:
-                if self.readers[source][-1] is span and source not in self._outputs.values():
-                    del values[source]
-        return {
-            name: walk.twins[x].view.decode(values[x]) for name, x in self._outputs.items() if x in values
-        }
+        alignment = self._alignment
+        converted, original = (
+            dict(self._given),
+            dict(self._inputs),
+        )  # the tensors that each kind of site reads
+        wanted = {x for site, names in self.names.items() if names in kept for x in site.original.inputs}
+        for value, site in self.sites.items():
+            precise = None
+            if value not in self._given:
+                is_kept = self.names[site] in kept
+                if is_kept:
+                    result = alignment.original.runner.run(site.original, original.__getitem__, keep=True)
+                else:
+                    result = alignment.converted.runner.run(site.converted, converted.__getitem__, keep=True)
+                if isinstance(result, Failure):
+                    return {}
+                precise = self._as_passed_on(result[0], value, kept) if is_kept else None
+                converted[value] = site.view.encode(precise) if is_kept else result[0]
+            [twin] = site.original.outputs
+            if twin in wanted:
+                original[twin] = site.view.decode(converted[value]) if precise is None else precise
+            for source in site.converted.inputs:
+                if self.readers[source][-1] is site and source not in self._outputs.values():
+                    del converted[source]
+        outputs = {name: value for name, value in self._outputs.items() if value in converted}
+        return {name: alignment.twins[value].view.decode(converted[value]) for name, value in outputs.items()}
+
+    def _as_passed_on(self, data: Value, value: ir.Value, kept: Collection[Names]) -> Value:
+        """Returns a kept site's result. A quantiser still gives it codes if any quantised node reads it."""
+        grid = self.sites[value].view.grid
+        if grid and any(reader.narrowed and self.names[reader] not in kept for reader in self.readers[value]):
+            return grid.values(grid.codes(data)).astype(data.dtype)
+        return data
 
 
-def names_to_keep(span: Site) -> Names:
-    """As a converter knows the site's nodes. ONNX Runtime's quantiser first turns a Gemm into NAME_MatMul."""
+def names_to_keep(site: Site) -> Names:
+    """Returns a narrowed site's nodes as a converter knows them.
+
+    ONNX Runtime's quantiser first turns a Gemm into a node called NAME_MatMul.
+    """
     floats = [
-        node for node in span.original.nodes if any(_is_float(x) for x in (*node.inputs, *node.outputs))
+        node for node in site.original.nodes if any(_is_float(x) for x in (*node.inputs, *node.outputs))
     ]
     names = [own_name(node) for node in floats if own_name(node) and node.op_type != "Shape"]
     renamed = [f"{own_name(node)}_MatMul" for node in floats if node.op_type == "Gemm"]
-    names += [name for name in renamed if any(own_name(x).startswith(name) for x in span.converted.nodes)]
-    return tuple(dict.fromkeys(names)) if span.narrowed else ()
+    names += [name for name in renamed if any(own_name(x).startswith(name) for x in site.converted.nodes)]
+    return tuple(dict.fromkeys(names)) if site.narrowed else ()
 
 
 def find_remedy(
     hybrids: Sequence[Hybrid], impacts: Mapping[Names, float], budget: float, tell: Callable[[], None]
 ) -> Remedy | None:
+    """Keeps sites by falling impact until the budget is met, then drops those that turn out not to matter."""
     ranked = _ranked(hybrids, impacts)
 
     @cache
@@ -93,17 +111,19 @@ def find_remedy(
         tell()
         worst = 0.0
         for hybrid in hybrids:
-            if (worst := max(worst, hybrid.error(set(kept)))) > limit:
+            worst = max(worst, hybrid.error(set(kept)))
+            if worst > limit:
                 break
         return worst
 
-    for limit in (_HEADROOM * budget, budget):
+    for limit in (thresholds.REMEDY_HEADROOM * budget, budget):
         count = bisect_left(range(len(ranked) + 1), True, 1, key=lambda n: error(ranked[:n], limit) <= limit)
         if count > len(ranked):
             continue
         kept = ranked[:count]
-        for site in kept[-2::-1][:_MOST_REMOVALS]:
-            if error(fewer := tuple(each for each in kept if each != site), limit) <= limit:
+        for site in kept[-2::-1][: thresholds.REMEDY_MAX_REMOVALS]:
+            fewer = tuple(each for each in kept if each != site)
+            if error(fewer, limit) <= limit:
                 kept = fewer
         nodes = list(dict.fromkeys(name for site in kept for name in site))
         return Remedy(nodes=nodes, relative_error=error(kept, limit))
@@ -111,7 +131,7 @@ def find_remedy(
 
 
 def vetted(remedy: Remedy | None, hybrid: Hybrid, known: Set[str]) -> tuple[Remedy | None, str]:
-    """The remedy, if a converter can follow it, and what the user must know. `known` are the nodes' own names."""
+    """Returns the remedy if a converter can follow it, and a caveat. `known` are the nodes' own names."""
     if remedy is None:
         return None, "keeping nodes in float does not meet --max-error"
     if any(known.isdisjoint((name, name.removesuffix("_MatMul"))) for name in remedy.nodes):
@@ -119,7 +139,7 @@ def vetted(remedy: Remedy | None, hybrid: Hybrid, known: Set[str]) -> tuple[Reme
             "keeping nodes in float would meet --max-error, but a converter finds nodes by name, and these "
             "have none: name the original's nodes, inline its functions, and convert it again"
         )
-    if any(span.narrowed and not span.narrowed.is_quantized for span in hybrid.sites.values()):
+    if any(site.narrowed and not site.narrowed.is_quantized for site in hybrid.sites.values()):
         return remedy, (
             "the remedy holds only if no Cast is left between kept nodes. ONNX Runtime's "
             "OnnxModel.convert_float_to_float16 removes those; its plain function of that name does not"
@@ -128,11 +148,11 @@ def vetted(remedy: Remedy | None, hybrid: Hybrid, known: Set[str]) -> tuple[Reme
 
 
 def _ranked(hybrids: Sequence[Hybrid], impacts: Mapping[Names, float]) -> tuple[Names, ...]:
-    """By impact. A site whose result has codes is followed by its readers, which would keep it so."""
+    """Returns the sites by impact. A site whose result has codes is followed by its readers, which would keep it so."""
     groups: dict[Names, list[Names]] = defaultdict(list)
     for hybrid in hybrids:
-        for value, span in hybrid.sites.items():
-            groups[hybrid.names[span]] += [hybrid.names[x] for x in hybrid.readers[value] if span.view.grid]
+        for value, site in hybrid.sites.items():
+            groups[hybrid.names[site]] += [hybrid.names[x] for x in hybrid.readers[value] if site.view.grid]
     order = sorted(groups, key=lambda site: -impacts.get(site, 0))
     return tuple(dict.fromkeys(each for site in order for each in (site, *groups[site]) if each))
 

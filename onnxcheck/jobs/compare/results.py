@@ -1,155 +1,196 @@
-"""What the sites have shown so far, over all samples, under the names of the original's nodes."""
+"""Gathers the findings and the ranking of a `compare` over all samples, under the original's node names."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
+from onnxcheck.align.alignment import Alignment, own_names
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
-from onnxcheck.align.walk import Site, Walk
-from onnxcheck.findings import Finding, NodeResult, SiteResult, Symptom, Verdict
+from onnxcheck.findings import Finding, SiteResult, Symptom
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
+from onnxcheck.jobs.compare.sites import JudgedSite
 from onnxcheck.jobs.ledger import Ledger
-from onnxcheck.judge.site import Ruling
+from onnxcheck.judge.judgement import Judgement
+from onnxcheck.judge.verdict import Gap
 from onnxcheck.localize.pictures import error_map, subgraph
+from onnxcheck.report.words import count
 
-_LEAST_COMPARED = 0.5  # of the nodes that ran, for a pass
+_SHOWN_NAMES = 4
+
+Place = tuple[str, ...]  # the names of a site's nodes, which identify it across samples
 
 
-class Tally:
-    def __init__(self, original: Loaded) -> None:
-        self.ledger, self.sample = Ledger(original), 0
+@dataclass
+class _Cost:
+    """The worst that the samples have shown of a site whose impact was measured."""
+
+    precision: str
+    error: float = 0.0
+    impact: float = 0.0
+    clipped: float | None = None
+
+
+class SiteResults:
+    """The findings and the ranking so far. Statuses, errors and notes go to the ledger."""
+
+    def __init__(self, original: Loaded, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._nodes = {name_of(node): node for node in original.model.graph.all_nodes()}
         self._outputs = {name_of(value): value for value in original.model.graph.outputs}
         self._findings: dict[Hashable, Finding] = {}
-        self._sites: dict[tuple[str, ...], tuple[SiteResult, float, float]] = {}  # with its error and impact
-        # One faint sample leaves most codes unused, so that is a finding only if no other sample uses them.
-        self._few_codes: dict[tuple[str, ...], Finding] = {}
-        self._using_codes: set[tuple[str, ...]] = set()
-        self._complete = True
+        self._provisional: dict[Place, Finding] = {}  # see `Judgement.provisional`
+        self._cleared: set[Place] = set()  # the sites that some sample has cleared of that
+        self._costs: dict[Place, _Cost] = {}
 
-    def leave_out(self, what: str) -> None:
-        if what not in self.ledger.not_checked:
-            self.ledger.not_checked.append(what)
+    def add_sample(self, alignment: Alignment, judged: Sequence[JudgedSite], sample: int) -> None:
+        """Takes the judged sites of one sample."""
+        # A site in a loop's body says more than the loop that it makes wrong.
+        loops = alignment.original.graph.loops
+        wrong_loops = {loops.get(x.site.original.nodes[-1]) for x in judged if _fails_for_good(x.judgement)}
+        for each in judged:
+            if each.site.original.nodes[-1] in wrong_loops:
+                self._ledger.mark(each.site.node_names, "unjudged", "its body has a finding")
+            else:
+                self._add_judgement(alignment, each, sample)
+            self._add_errors(alignment, each)
+        if unranked := [each.site.error for each in judged if each.is_unranked]:
+            sites = f"{count(len(unranked), 'site')} whose own error is {max(unranked):.2g} or less"
+            self._ledger.leave_out(Gap(f"the impact of {sites}"))
+        if len(judged) < len(alignment.sites):
+            self._ledger.leave_out(Gap("the rest of the model: --fail-fast stopped at the first finding"))
+            return
+        # Every node that an output needs is in a site.
+        ran = filter(None, map(own_name, alignment.original.graph.order))
+        left = [name for name in ran if not self._ledger.has_run(name)]
+        self._ledger.mark(
+            left, "skipped", "it matches nothing in the converted model, and no output needs it"
+        )
 
-    def doubt(self, what: str) -> None:
-        """Leaves out something without which there is no pass."""
-        self.leave_out(what)
-        self._complete = False
+    def add_finding(self, finding: Finding) -> None:
+        """Takes a finding about the model as a whole. With no nodes, it goes to the one that makes its output."""
+        nodes = finding.nodes or self._producer_of(finding.output)
+        places = finding.places or [nodes]
+        finding = replace(finding, nodes=nodes, places=places, op_types=self._op_types(places[0]))
+        self._findings.setdefault(("whole", finding.kind, *nodes), finding)
 
-    def add(self, walk: Walk, span: Site, ruling: Ruling, impact: float | None, drift: float) -> None:
-        names = node_names(span)
-        for note in ruling.notes:
-            self.ledger.note(replace(note, nodes=names))
-        if ruling.uses_codes:
-            self._using_codes.add(tuple(names))
-        if ruling.few_codes:  # until the last sample, the site stands as one that passed
-            if tuple(names) not in self._few_codes:
-                self._few_codes[tuple(names)] = self._site_finding(walk, span, ruling, impact)
-            ruling = Ruling(clipped=ruling.clipped)
-        if ruling.symptom:
-            self.ledger.mark(names, "fail")
-            if not any(names in finding.places for finding in self._findings.values()):
-                finding = self._site_finding(walk, span, ruling, impact)
-                self._merge((finding.kind, *finding.op_types, finding.cause or tuple(names)), finding)
-        elif ruling.status == "pass" and _fell_back(walk, span):
-            self.ledger.mark(names, "fallback")
-        elif ruling.status == "pass":
-            self.ledger.prove(names)
-        else:
-            self.ledger.mark(names, ruling.status, ruling.reason)
-        if node := self._nodes.get(own_name(span.original.nodes[-1])):
-            self.ledger.measure("local_error", [(node.outputs[0], span.error)])
-            self.ledger.measure("accumulated_error", [(node.outputs[0], drift)])
-        if impact is not None:
-            known, error, before = self._sites.get(tuple(names), (None, 0.0, 0.0))
-            error, impact = max(error, span.error), max(before, impact)
-            shares = [x for x in (ruling.clipped, known and known.clipped) if isinstance(x, float)]
-            site = SiteResult(
-                nodes=names,
-                op_types=self._op_types(names),
-                local_error=_finite(error),
-                impact=_finite(impact),
-                precision=span.narrowed.name,
-                sqnr=_finite(round(-20 * math.log10(error), 1)),
-                clipped=max(shares, default=None),
-            )
-            self._sites[tuple(names)] = site, error, impact
+    def blame(
+        self, symptom: Symptom, output: str, cause: str, nodes: list[str] | None = None, sample: int = 0
+    ) -> None:
+        """Takes a fault of one output. Without `nodes`, the one that makes the output stands for it."""
+        names = nodes or self._producer_of(output)
+        self._findings["output", output, symptom.kind] = self._finding(symptom, names, cause, sample)
 
-    def close_sample(self, walk: Walk) -> None:
-        """Every node that an output needs is in a site."""
-        ran = [name for node in walk.original.order if (name := own_name(node))]
-        left = [name for name in ran if not self.ledger.has_run(name)]
-        self.ledger.mark(left, "skipped", "it matches nothing in the converted model, and no output needs it")
-
-    def blame_output(self, output: str, symptom: Symptom, cause: str, nodes: list[str] | None = None) -> None:
-        """For a fault of the model as a whole. Without `nodes`, the one that makes the output stands for it."""
-        producer = self._outputs[output].producer()
-        names = nodes or ([name_of(producer)] if producer else [])
-        self._merge(symptom.message, self._finding(symptom, names, cause))
+    def has_findings(self) -> bool:
+        """Tells whether there is a finding that no later sample can take back."""
+        return bool(self._findings)
 
     def findings(self) -> list[Finding]:
-        settled = self._using_codes.union(tuple(x) for each in self._findings.values() for x in each.places)
-        return [*self._findings.values(), *(x for site, x in self._few_codes.items() if site not in settled)]
+        """Returns the findings. The same change in many places is one."""
+        settled = self._cleared.union(tuple(x) for each in self._findings.values() for x in each.places)
+        return [
+            *self._findings.values(),
+            *(x for place, x in self._provisional.items() if place not in settled),
+        ]
 
-    def sites(self) -> list[SiteResult]:
-        return [site for site, *_ in sorted(self._sites.values(), key=lambda x: (-x[2], -x[1]))]
+    def ranking(self) -> list[SiteResult]:
+        """Returns the sites whose impact was measured, by falling impact."""
+        costs = sorted(self._costs.items(), key=lambda item: (-item[1].impact, -item[1].error))
+        return [
+            SiteResult(
+                nodes=list(place),
+                op_types=self._op_types(place),
+                local_error=_finite(cost.error),
+                impact=_finite(cost.impact),
+                precision=cost.precision,
+                sqnr=_finite(round(-20 * math.log10(cost.error), 1)),
+                clipped=cost.clipped,
+            )
+            for place, cost in costs
+        ]
 
-    def verdict(self, nodes: list[NodeResult]) -> Verdict:
-        statuses = [node.status for node in nodes]
-        doubtful = statuses.count("unjudged") + statuses.count("unsupported")
-        enough = statuses.count("pass") >= _LEAST_COMPARED * (statuses.count("pass") + doubtful)
-        return self.ledger.verdict(self.findings(), finished=self._complete and enough)
+    def _add_judgement(self, alignment: Alignment, judged: JudgedSite, sample: int) -> None:
+        judgement, names = judged.judgement, judged.site.node_names
+        if all(fit.uses_its_codes for fit in judged.fits):
+            self._cleared.add(tuple(names))
+        if judgement.provisional:  # until the last sample, the site stands as one that passed
+            if tuple(names) not in self._provisional:
+                self._provisional[tuple(names)] = self._site_finding(alignment, judged, sample)
+            judgement = Judgement(fallback=judgement.fallback)
+        self._ledger.record(names, judgement)
+        if not judgement.symptom:
+            return
+        self._ledger.mark(names, "fail")
+        if not any(names in finding.places for finding in self._findings.values()):
+            self._merge(self._site_finding(alignment, judged, sample))
 
-    def _site_finding(self, walk: Walk, span: Site, ruling: Ruling, impact: float | None) -> Finding:
-        assert ruling.symptom
-        names = node_names(span)
-        inputs = {name_of(value): data for value, data in walk.inputs(span).items()}
-        theirs = list(dict.fromkeys(filter(None, map(own_name, span.converted.nodes))))
-        remarks = [f"in the converted model: {', '.join(theirs[:4])}{', ...' if theirs[4:] else ''}"] * (
-            theirs != names
-        )
-        if impact is not None:
+    def _add_errors(self, alignment: Alignment, judged: JudgedSite) -> None:
+        site = judged.site
+        if node := self._nodes.get(own_name(site.original.nodes[-1])):
+            self._ledger.measure("local_error", [(node.outputs[0], site.error)])
+            self._ledger.measure("accumulated_error", [(node.outputs[0], alignment.drift(judged.value))])
+        if judged.impact is None or not site.error:
+            return
+        cost = self._costs.setdefault(tuple(site.node_names), _Cost(site.narrowed.name))
+        cost.error, cost.impact = max(cost.error, site.error), max(cost.impact, judged.impact)
+        for fit in judged.fits:
+            cost.clipped = max(cost.clipped or 0.0, fit.clipped)
+
+    def _site_finding(self, alignment: Alignment, judged: JudgedSite, sample: int) -> Finding:
+        site, judgement, impact = judged.site, judged.judgement, judged.impact
+        assert judgement.symptom
+        remarks = converted_names_remark(own_names(site.converted), site.node_names)
+        if impact is not None and site.error:
             effect = (
                 f"by {impact:.2g} (relative L2)" if math.isfinite(impact) else "in shape, NaN or infinity"
             )
             remarks.append(f"alone, this site changes the outputs {effect}")
-        if not span.narrowed and any(each.is_quantized for each in types_in(span.original.nodes)):
+        if not site.narrowed and any(each.is_quantized for each in types_in(site.original.nodes)):
             remarks.append("the original is quantised here too, so it is held to equal precision")
+        inputs = {name_of(value): data for value, data in alignment.inputs(site).items()}
         return replace(
-            self._finding(ruling.symptom, names, ruling.cause),
-            output=own_name(span.original.outputs[0]),
-            subgraph=subgraph(span.original, inputs),
-            error_map=None if span.failure else error_map(*walk.results(span)),
+            self._finding(judgement.symptom, site.node_names, judgement.cause, sample),
+            output=own_name(site.original.outputs[0]),
+            subgraph=subgraph(site.original, inputs),
+            error_map=None if site.failure else error_map(*alignment.results(site)),
             remarks=remarks,
         )
 
-    def _finding(self, symptom: Symptom, names: list[str], cause: str) -> Finding:
-        finding = Finding(**asdict(symptom), nodes=names, places=[names], sample=self.sample)
-        return replace(finding, op_types=self._op_types(names), cause=cause)
+    def _finding(self, symptom: Symptom, names: list[str], cause: str, sample: int) -> Finding:
+        op_types = self._op_types(names)
+        return Finding(
+            **asdict(symptom), nodes=names, places=[names], op_types=op_types, sample=sample, cause=cause
+        )
 
-    def _merge(self, key: Hashable, finding: Finding) -> None:
-        """The same change in many places is one finding."""
+    def _merge(self, finding: Finding) -> None:
+        """Adds a site's finding, as a further place of an earlier one if the same ops changed in the same way."""
+        key = finding.kind, *finding.op_types, finding.cause or tuple(finding.nodes)
         first = self._findings.setdefault(key, finding)
         if finding.nodes not in first.places:
             nodes = list(dict.fromkeys(first.nodes + finding.nodes))
             self._findings[key] = replace(first, nodes=nodes, places=[*first.places, finding.nodes])
 
-    def _op_types(self, names: list[str]) -> list[str]:
+    def _producer_of(self, output: str) -> list[str]:
+        producer = self._outputs[output].producer()
+        return [name_of(producer)] if producer else []
+
+    def _op_types(self, names: Sequence[str]) -> list[str]:
         return [self._nodes[name].op_type for name in names]
 
 
-def node_names(span: Site) -> list[str]:
-    return list(dict.fromkeys(filter(None, map(own_name, span.original.nodes))))
+def converted_names_remark(converted: Sequence[str], original: Sequence[str]) -> list[str]:
+    """Returns a remark that names the converted model's nodes, unless they have the original's names."""
+    if list(converted) == list(original):
+        return []
+    more = ", ..." if converted[_SHOWN_NAMES:] else ""
+    return [f"in the converted model: {', '.join(converted[:_SHOWN_NAMES])}{more}"]
 
 
-def _fell_back(walk: Walk, span: Site) -> bool:
-    trace = walk.converted
-    return any(
-        x.name in trace.fallback for x in span.converted.nodes if own_name(x) and x not in trace.folded
-    )
+def _fails_for_good(judgement: Judgement) -> bool:
+    return judgement.symptom is not None and not judgement.provisional
 
 
 def _finite(number: float) -> float | None:

@@ -1,138 +1,127 @@
-"""Both models on one sample: their runs, their alignment, and the converted model's outputs."""
+"""Runs both models on one sample, and aligns them."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck.align.alignment import Alignment, Twin
 from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.recording import record
 from onnxcheck.align.refine import align
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
-from onnxcheck.align.trace import Trace, draws
+from onnxcheck.align.trace import Trace
 from onnxcheck.align.views import View, can_hold, layouts
-from onnxcheck.align.walk import Twin, Walk
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
-from onnxcheck.backends.program import WholeModel
-from onnxcheck.backends.worker import WHOLE_PATIENCE, Failure, Job
-from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.errors import InputError
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
-from onnxcheck.jobs.compare.goal import Goal, Yardstick
+from onnxcheck.jobs.compare.goal import Goal, OutputMeter
 from onnxcheck.jobs.results import advice
 from onnxcheck.numerics.distance import distance
 
 
+class ConvertedOutput(NamedTuple):
+    """The output of the converted model that stands for one of the original's."""
+
+    name: str
+    value: ir.Value
+    view: View
+
+
 @dataclass(frozen=True)
-class Aligned:
-    walk: Walk
-    yardstick: Yardstick
-    outputs: dict[str, ir.Value]  # the converted model's, by the original's names
+class AlignedSample:
+    """Two models on one sample: their alignment, their paired outputs, and the measure of those."""
+
+    alignment: Alignment
+    meter: OutputMeter
+    outputs: dict[str, ConvertedOutput]  # by the original's names
 
     def decoded(self, results: Mapping[str, Value]) -> dict[str, Value]:
-        """The converted model's outputs, from its own names and types to the original's."""
-        names = {value: name for name, value in self.walk.converted.outputs.items()}
-        decoded = {}
-        for name, value in self.outputs.items():
-            if names[value] in results:
-                view, data = self.walk.guidance.fixed[value].view, results[names[value]]
-                if not view.layout or view.layout.converted == data.shape:
-                    decoded[name] = view.decode(data)
-        return decoded
+        """Translates the converted model's outputs to the original's names and types, where their shapes fit."""
+        return {
+            name: output.view.decode(results[output.name])
+            for name, output in self.outputs.items()
+            if not output.view.layout or output.view.layout.converted == results[output.name].shape
+        }
 
-    def stepwise_outputs(self) -> dict[str, Value]:
-        trace = self.walk.converted
-        return self.decoded({name: trace[value] for name, value in trace.outputs.items() if value in trace})
-
-    def whole_outputs(self, converted: Loaded) -> dict[str, Value] | Failure:
-        """Of the converted model run as users run it, where no random op or Python kernel prevents that."""
-        trace = self.walk.converted
-        if any(draws(node) or kernel_of(node) for node in converted.model.graph.all_nodes()):
-            return trace.breakdown.failure if trace.breakdown else self.stepwise_outputs()
-        feeds = {name: trace[value] for name, value in trace.inputs.items()}
-        with WholeModel(converted) as whole:
-            outcome = trace.worker.run(
-                Job(
-                    whole.program,
-                    feeds,
-                    whole=True,
-                    patience=WHOLE_PATIENCE,
-                    outputs=len(converted.model.graph.outputs),
-                )
-            )
-        if isinstance(outcome, Failure):
-            return outcome
-        return self.decoded(
-            dict(zip(map(name_of, converted.model.graph.outputs), outcome.values, strict=True))
-        )
+    def encoded(self, results: Mapping[str, Value]) -> dict[str, Value]:
+        """Translates outputs of the original to the converted model's names and types."""
+        return {
+            self.outputs[name].name: self.outputs[name].view.encode(data) for name, data in results.items()
+        }
 
 
 def align_sample(
     models: tuple[Loaded, Loaded], signature: Signature, goal: Goal, pair: Pair, sample: Sample, store: Store
-) -> Aligned:
+) -> AlignedSample:
+    """Runs the original and the converted model, and aligns them. Raises `InputError` if the original fails."""
     feeds = sample.feeds
     views = signature.views(feeds, sample.label)
-    original = Trace(models[0].model, pair.reference, feeds, store)
-    if broken := original.breakdown:
-        node, message = broken.node, broken.failure.message
+    original = record(models[0].model, pair.reference, feeds, store)
+    if original.breakdown:
+        node, message = original.breakdown.node, original.breakdown.failure.message
         raise InputError(
             f"{models[0].label}: the reference cannot run the {node.op_type} node {own_name(node)!r}: "
             f"{message}{advice(sample, message)}"
         )
     given = {name_of(signature.inputs[name]): view.encode(feeds[name]) for name, view in views.items()}
-    converted = Trace(models[1].model, pair.candidate, given, store, lender=original)
+    converted = record(models[1].model, pair.candidate, given, store, lender=original)
 
     fixed = {
         converted.inputs[name_of(signature.inputs[name])]: Twin(original.inputs[name], view)
         for name, view in views.items()
     }
-    outputs = _matched_outputs(original, converted, signature)
-    moved = any(view.layout for view in views.values())
-    for name, value in outputs.items():
-        fixed[value] = _twin(original, original.outputs[name], converted, value, moved=moved)
+    outputs, moved = {}, any(view.layout for view in views.values())
+    for name, converted_name in _matched_outputs(original, converted, signature).items():
+        value = converted.outputs[converted_name]
+        view = _output_view(original[original.outputs[name]], converted, value, moved=moved)
+        outputs[name] = ConvertedOutput(converted_name, value, view)
+        fixed[value] = Twin(original.outputs[name], view)
     right = {name: original[original.outputs[name]] for name in goal.outputs if name in outputs}
     if not right:
         raise InputError(f"--outputs {goal.outputs[0]}: the converted model has no such output; try --map")
-    return Aligned(align(original, converted, fixed), Yardstick(goal, right, feeds), outputs)
+    return AlignedSample(align(original, converted, fixed), OutputMeter(goal, right, feeds), outputs)
 
 
-def _matched_outputs(original: Trace, converted: Trace, signature: Signature) -> dict[str, ir.Value]:
-    """Outputs that only their order told apart go to the one with the closest values."""
-    outputs = {name: converted.outputs[name_of(value)] for name, value in signature.outputs.items()}
-    open_names = [name for name in outputs if name in signature.guessed]
+def _matched_outputs(original: Trace, converted: Trace, signature: Signature) -> dict[str, str]:
+    """Pairs the outputs' names. Those that only their order told apart go to the one with the closest values."""
+    names = {name: name_of(value) for name, value in signature.outputs.items()}
+    guessed = [name for name in names if name in signature.guessed]
 
-    def gap(name: str, value: ir.Value) -> float:
-        twin = _twin(original, original.outputs[name], converted, value, moved=False)
-        return (
-            distance(original[twin.original], twin.view.decode(converted[value]))
-            if value in converted
-            else math.inf
-        )
+    def gap(name: str, other: str) -> float:
+        right, value = original[original.outputs[name]], converted.outputs[names[other]]
+        if value not in converted:
+            return math.inf
+        return distance(right, _output_view(right, converted, value, moved=False).decode(converted[value]))
 
-    gaps = [
-        (gap(name, outputs[other]), name != other, name, other) for name in open_names for other in open_names
-    ]
+    closest_first = sorted(
+        (gap(name, other), name != other, name, other) for name in guessed for other in guessed
+    )
     matched: dict[str, str] = {}
-    for *_, name, other in sorted(gaps):
+    for *_, name, other in closest_first:
         if name not in matched and other not in matched.values():
             matched[name] = other
-    return {name: outputs[matched.get(name, name)] for name in outputs}
+    return {name: names[matched.get(name, name)] for name in names}
 
 
-def _twin(original: Trace, ours: ir.Value, converted: Trace, theirs: ir.Value, *, moved: bool) -> Twin:
-    """An output may have another layout only if an input has too. Otherwise a Transpose is missing."""
-    right, got = original[ours], converted[theirs] if theirs in converted else None  # noqa: SIM401
-    dtype = theirs.dtype.numpy() if theirs.dtype else None
+def _output_view(right: Value, converted: Trace, value: ir.Value, *, moved: bool) -> View:
+    """Returns the form in which an output holds `right`.
+
+    It may have another layout only if an input has too, which `moved` says. Otherwise a Transpose is missing.
+    """
+    dtype = value.dtype.numpy() if value.dtype else None
     if not isinstance(right, np.ndarray) or dtype is None or not can_hold(dtype, right.dtype):
-        return Twin(ours, View())
-    if not moved or not isinstance(got, np.ndarray):
-        return Twin(ours, View(right.dtype, dtype))
-    views = [View(right.dtype, dtype, layout=x) for x in layouts(right.shape, got.shape)]
-    return Twin(
-        ours, min(views, key=lambda x: distance(right, x.decode(got)), default=View(right.dtype, dtype))
-    )
+        return View()
+    plain = View(right.dtype, dtype)
+    if not moved or value not in converted:
+        return plain
+    got = converted[value]
+    views = [View(right.dtype, dtype, layout=layout) for layout in layouts(right.shape, np.shape(got))]
+    return min(views, key=lambda view: distance(right, view.decode(got)), default=plain)

@@ -1,1 +1,1 @@
-"""`conformance`: runs the cases on one backend, and groups what fails."""
+"""Runs the job `conformance`, which tests one backend on many small cases. `runner` holds one sweep of them."""

@@ -1,4 +1,4 @@
-"""`conformance`."""
+"""Offers `conformance` to Python and to the command line."""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import loky
 
 from onnxcheck import defaults
 from onnxcheck.backends.spec import Spec
-from onnxcheck.cases.catalogue import Selection
+from onnxcheck.cases.catalogue import CaseSelection
 from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.files import StrPath, claiming
 from onnxcheck.findings import Report
@@ -63,7 +63,7 @@ def conformance(
     target = Target(str(Spec.parse(candidate)), tuple(settings.libraries), timeout)
     journal = None if resume is None else Journal(resume, target, own_versions())
     settings.tell("listing the cases")
-    selection = Selection(listed(ops), listed(types), listed(opsets), listed(cases), depth)  # type: ignore[arg-type]
+    selection = CaseSelection(listed(ops), listed(types), listed(opsets), listed(cases), depth)  # type: ignore[arg-type]
     sweep = Sweep(target, selection.cases(), settings, known, selection.is_everything)
     processes = jobs or min(loky.cpu_count(), len(sweep.cases) // _WORTH_A_PROCESS)
     try:

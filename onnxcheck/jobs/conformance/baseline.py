@@ -1,4 +1,4 @@
-"""The file of known failures: a line for each, with a case's id or a pattern of ids, and maybe a status."""
+"""Reads and writes the file of known failures. A line has a case's id or a pattern, and maybe a status."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,21 +18,26 @@ _LINE = re.compile(rf"([\w*][\w*:/.+-]*)(?:\s+({'|'.join(FAILURES)}))?")
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of a baseline."""
+
     pattern: str
     status: str  # empty for any
     line: str  # as it was written, with its comment
 
     def excuses(self, result: CaseResult) -> bool:
-        """A known wrong result does not excuse a new crash or hang."""
+        """Tells whether this line covers a result. A known wrong value does not excuse a new crash or hang."""
         return result.status in FAILURES and (self.status != "fail" or result.status == "fail")
 
 
 class Baseline:
+    """The failures that a backend's makers know of."""
+
     def __init__(self, entries: Sequence[Entry] = ()) -> None:
         self.entries = entries
 
     @classmethod
     def read(cls, path: StrPath) -> "Baseline":
+        """Reads a file. Raises `InputError` if it is no baseline."""
         protect([path])
         try:
             lines = Path(path).read_text("utf-8-sig").splitlines()
@@ -43,7 +48,8 @@ class Baseline:
         entries = []
         for number, line in enumerate(lines, 1):
             if text := line.partition("#")[0].strip():
-                if not (found := _LINE.fullmatch(text)):
+                found = _LINE.fullmatch(text)
+                if not found:
                     raise InputError(
                         f"--baseline {path}, line {number}: expected a case's id, and maybe one of "
                         f"{', '.join(FAILURES)}"
@@ -51,21 +57,21 @@ class Baseline:
                 entries.append(Entry(found[1], found[2] or "", line))
         return cls(entries)
 
-    def apply(self, results: Sequence[CaseResult], *, everything: bool) -> "Comparison":
-        """Only a sweep of `everything` can tell that an entry names no case."""
+    def apply(self, results: Sequence[CaseResult], *, everything: bool) -> "BaselineMatch":
+        """Matches the entries with results. Only a sweep of `everything` can tell that one names no case."""
         by_id = {result.id.lower(): result for result in results}
-        comparison = Comparison(set(), [], [], [])
+        match = BaselineMatch(set(), [], [], [])
         for entry in self.entries:
             ran = list(_matching(entry.pattern, by_id))
             excused = [result.id for result in ran if entry.excuses(result)]
-            comparison.known.update(excused)
+            match.known.update(excused)
             if excused or not (everything or (ran and "*" not in entry.pattern)):
-                comparison.kept.append(entry.line)
+                match.kept.append(entry.line)
             elif not ran:
-                comparison.unknown.append(entry.pattern)
+                match.unknown.append(entry.pattern)
             elif not any(result.status in FAILURES for result in ran):
-                comparison.cured.append(entry.pattern)
-        return comparison
+                match.fixed.append(entry.pattern)
+        return match
 
 
 def _matching(pattern: str, by_id: dict[str, CaseResult]) -> Iterator[CaseResult]:
@@ -74,20 +80,22 @@ def _matching(pattern: str, by_id: dict[str, CaseResult]) -> Iterator[CaseResult
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """Of a baseline with a sweep."""
+class BaselineMatch:
+    """How a baseline fits the results of a sweep."""
 
     known: set[str]  # the ids of excused failures
     kept: list[str]  # the lines that still hold, or that the sweep says nothing about
-    cured: list[str]
+    fixed: list[str]
     unknown: list[str]
 
     def notes(self) -> Iterator[Note]:
-        for patterns, problem in ((self.cured, "no longer fail"), (self.unknown, "name no case")):
+        """Yields a note for each kind of stale entry."""
+        for patterns, problem in ((self.fixed, "no longer fail"), (self.unknown, "name no case")):
             if patterns:
                 yield Note(kind="stale", message=f"entries of the baseline {problem}", nodes=patterns)
 
     def write(self, path: StrPath, results: Sequence[CaseResult], title: str) -> None:
+        """Writes a baseline of the lines that still hold, and one for each new failure."""
         new = [f"{x.id} {x.status}" for x in results if x.status in FAILURES and x.id not in self.known]
         lines = [f"{_HEADER}{FORMAT_VERSION}", f"# {printable(title)}", *sorted([*self.kept, *new])]
         with staged(path) as stage:

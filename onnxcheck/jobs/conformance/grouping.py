@@ -5,22 +5,24 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from onnxcheck import thresholds
+from onnxcheck.cases.traits import large_integers, mentions_type
 from onnxcheck.jobs.conformance.records import Record
+from onnxcheck.judge.symptoms import is_about_a_zero_sign
 from onnxcheck.localize.predicate import gist
 
-_MOST_TRAITS = 3
-_LEAST_CASES = 3  # fewer have something in common by chance
-_LEAST_GAIN = 4.0  # in nats. An op has some 50 traits to choose from, and ln 50 is about 4
-_LEAST_OPS = 10  # for a fault of the backend as a whole
+# What backends get wrong in op after op, when they compute in a narrower type than they were given.
 _BACKEND_WIDE: dict[str, Callable[[Record], bool]] = {
-    "float64, as in most ops": lambda x: x.result.dtype == "float64" or any("float64" in t for t in x.traits),
-    "integers beyond 2^31, as in most ops": lambda x: "integers beyond 2^31" in x.traits,
-    "integers beyond 2^24, as in most ops": lambda x: "integers beyond 2^24" in x.traits,
+    "float64, as in most ops": lambda x: x.result.dtype == "float64" or mentions_type(x.traits, "float64"),
+    f"{large_integers(31)}, as in most ops": lambda x: large_integers(31) in x.traits,
+    f"{large_integers(24)}, as in most ops": lambda x: large_integers(24) in x.traits,
 }
 
 
 @dataclass(frozen=True)
 class Group:
+    """Failing cases that seem to have one cause."""
+
     records: list[Record]
     condition: list[str]  # traits that all of them have
     passing: int  # cases that have those traits too, and pass
@@ -32,6 +34,7 @@ class Group:
 
 
 def group_failures(failures: Sequence[Record], passes: Sequence[Record]) -> list[Group]:
+    """Groups the failures. The cases that pass show which conditions matter."""
     groups = []
     for condition, applies in _BACKEND_WIDE.items():
         if group := _across_ops(condition, applies, failures, passes):
@@ -42,7 +45,7 @@ def group_failures(failures: Sequence[Record], passes: Sequence[Record]) -> list
         assert record.symptom is not None
         # One pass matches many forms of a pattern.
         culprits = record.optimizers[:1] or sorted(set(record.op_types))
-        zero_sign = "wrong sign" in record.symptom.message
+        zero_sign = is_about_a_zero_sign(record.symptom)
         alike[gist(record.symptom), zero_sign, bool(record.traits), *culprits].append(record)
     healthy = defaultdict(list)
     for record in passes:
@@ -55,11 +58,11 @@ def group_failures(failures: Sequence[Record], passes: Sequence[Record]) -> list
 def _across_ops(
     condition: str, applies: Callable[[Record], bool], failures: Sequence[Record], passes: Sequence[Record]
 ) -> Group | None:
-    """Wrong values under this condition in most ops, as when a backend narrows a type, have one cause."""
-    wrong = [x for x in failures if x.symptom and gist(x.symptom) == "value" and applies(x)]
+    """Returns the wrong values under a condition as one group, if most ops have them."""
+    wrong = [x for x in failures if x.symptom and x.symptom.kind in ("value", "special") and applies(x)]
     right = list(filter(applies, passes))
     failing, passing = ({x.result.op_type for x in records} for records in (wrong, right))
-    if len(failing) < max(_LEAST_OPS, len(failing | passing) / 2):
+    if len(failing) < max(thresholds.BACKEND_WIDE_MIN_OPS, len(failing | passing) / 2):
         return None
     return Group(wrong, [condition], len(right))
 
@@ -70,7 +73,7 @@ def _without(records: Sequence[Record], group: Group) -> list[Record]:
 
 
 def _by_condition(failures: list[Record], passes: list[set[str]]) -> Iterator[Group]:
-    """Sequential covering: each condition takes its cases away, and what none explains stays together."""
+    """Yields a group for each condition, which takes its cases away. What none explains stays together."""
     while failures:
         group = _best_condition(failures, passes)
         yield group
@@ -80,17 +83,17 @@ def _by_condition(failures: list[Record], passes: list[set[str]]) -> Iterator[Gr
 def _best_condition(failures: list[Record], passes: list[set[str]]) -> Group:
     """Adds traits by FOIL's information gain (Quinlan, 1990), while they tell failures from passes."""
     condition: list[str] = []
-    while passes and len(condition) < _MOST_TRAITS:
+    while passes and len(condition) < thresholds.CONDITION_MAX_TRAITS:
         failing = Counter(trait for record in failures for trait in record.traits)
         passing = Counter(trait for traits in passes for trait in traits)
         before = len(failures) / (len(failures) + len(passes))
         gains = {
             trait: count * math.log(count / (count + passing[trait]) / before)
             for trait, count in failing.items()
-            if count >= min(_LEAST_CASES, len(failures))
+            if count >= min(thresholds.CONDITION_MIN_CASES, len(failures))
         }
         best = max(gains, key=gains.__getitem__, default="")
-        if len(failures) < 2 or gains.get(best, 0) < _LEAST_GAIN:
+        if len(failures) < 2 or gains.get(best, 0) < thresholds.CONDITION_MIN_GAIN:
             break
         condition.append(best)
         failures = [record for record in failures if best in record.traits]

@@ -1,4 +1,4 @@
-"""The results so far, on disk, so that an interrupted sweep goes on where it stopped.
+"""Keeps the results so far on disk, so that an interrupted sweep goes on where it stopped.
 
 The first line says what the sweep tests. Each of the others is a `Batch`, appended as it finishes.
 """
@@ -22,11 +22,13 @@ class _Header(msgspec.Struct, frozen=True):
 
 
 class Journal:
+    """The file of --resume."""
+
     def __init__(self, path: StrPath, target: Target, versions: dict[str, str]) -> None:
         self.path, self._header = Path(path), _Header(FORMAT_VERSION, target, versions)
 
     def recover(self) -> list[Batch]:
-        """Leaves out a last line that a kill cut short."""
+        """Returns the batches in the file, and leaves out a last line that a kill cut short."""
         try:
             data = self.path.read_bytes() if self.path.exists() else b""
             first, *rest = data.splitlines(keepends=True) or [msgspec.json.encode(self._header) + b"\n"]
@@ -47,6 +49,7 @@ class Journal:
         return batches
 
     def append(self, batch: Batch) -> None:
+        """Adds a batch, and waits until it is on the disk."""
         try:
             with self.path.open("ab") as file:
                 file.write(msgspec.json.encode(batch, enc_hook=float) + b"\n")

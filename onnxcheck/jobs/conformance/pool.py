@@ -1,4 +1,4 @@
-"""Where tasks run: in this process, on the local cores, or on a Dask cluster."""
+"""Runs the tasks of a sweep: in this process, on the local cores, or on a Dask cluster."""
 
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # every core has a task of its own
 def completed(
     pool: Executor | None, task: Callable[..., T], calls: Sequence[Sequence[Any]]
 ) -> Iterator[tuple[int, T]]:
-    """The position of each call and its result, as they finish."""
+    """Yields the position of each call and its result, as they finish."""
     if pool is None:
         yield from enumerate(task(*arguments) for arguments in calls)
         return
@@ -30,7 +30,10 @@ def completed(
 
 @contextmanager
 def local(processes: int) -> Iterator[Executor | None]:
-    """Unlike multiprocessing, loky does not run the caller's script again in each process."""
+    """Yields a pool of local processes, or None if this one is enough.
+
+    Unlike multiprocessing, loky does not run the caller's script again in each process.
+    """
     if processes <= 1:
         try:
             yield None
@@ -50,7 +53,7 @@ def _leave_interrupts_to_parent() -> None:
 
 @contextmanager
 def cluster(address: str) -> Iterator[Executor]:
-    """Dask gives the tasks of a worker that dies to the others."""
+    """Yields a Dask cluster as a pool. It gives the tasks of a worker that dies to the others."""
     try:
         from distributed import Client
     except ModuleNotFoundError:

@@ -1,4 +1,4 @@
-"""What travels between a sweep and the processes that run its cases."""
+"""Defines what travels between a sweep and the processes that run its cases. A journal stores it too."""
 
 from msgspec import Struct
 
@@ -33,10 +33,14 @@ class Record(Struct, kw_only=True, omit_defaults=True):
 
 
 class Batch(Struct, frozen=True):
+    """The records of one task."""
+
     identity: Identity
     records: list[Record]
 
 
 class Explanation(Struct, frozen=True):
+    """The finding for the example of a group."""
+
     finding: Finding
     files: dict[str, bytes]  # of the reproducer, by their paths within its folder

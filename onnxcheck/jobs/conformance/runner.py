@@ -1,6 +1,5 @@
-"""One sweep, from its cases to its report."""
+"""Takes one sweep of conformance cases from their list to the report."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -10,15 +9,16 @@ from msgspec.structs import asdict, replace
 
 from onnxcheck.cases.case import Case
 from onnxcheck.errors import InputError
-from onnxcheck.findings import FAILURES, CaseResult, Finding, Note, Report, Verdict
+from onnxcheck.findings import CaseResult, Finding, Note, Report
 from onnxcheck.jobs.conformance import tasks
-from onnxcheck.jobs.conformance.baseline import Baseline, Comparison
+from onnxcheck.jobs.conformance.baseline import Baseline, BaselineMatch
 from onnxcheck.jobs.conformance.grouping import Group, group_failures
 from onnxcheck.jobs.conformance.journal import Journal
 from onnxcheck.jobs.conformance.pool import completed
 from onnxcheck.jobs.conformance.records import Batch, Explanation, Identity, Record, Target
-from onnxcheck.jobs.results import own_versions
+from onnxcheck.jobs.results import own_versions, seconds_since
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.judge.verdict import Gap, decide
 from onnxcheck.localize.reproducer import new_folder
 
 BATCH = 50  # cases in a task: a fraction of a second on the CPU, and far more than it costs to send them
@@ -26,6 +26,11 @@ _BY_GRAVITY = ["value", "special", "shape", "dtype", "crash", "timeout", "error"
 
 
 class Sweep:
+    """The cases of one `conformance` job, and the records of those that have run.
+
+    `everything` says that the cases are the whole catalogue.
+    """
+
     def __init__(
         self, target: Target, cases: Sequence[Case], settings: Settings, baseline: Baseline, everything: bool
     ) -> None:
@@ -38,14 +43,16 @@ class Sweep:
 
     @property
     def records(self) -> list[Record]:
-        """In the catalogue's order, whichever finished first."""
+        """The records in the catalogue's order, whichever finished first."""
         return [self._records[key] for key in self.cases if key in self._records]
 
     @property
     def finished(self) -> bool:
+        """Whether every case has a record."""
         return self._records.keys() >= self.cases.keys()
 
     def run(self, pool: Executor | None, journal: Journal | None) -> None:
+        """Runs the cases that the journal does not have yet."""
         for batch in journal.recover() if journal else ():
             self._add(batch)
             self.has_others |= any(record.result.id not in self.cases for record in batch.records)
@@ -70,6 +77,7 @@ class Sweep:
         self._records.update((x.result.id, x) for x in batch.records if x.result.id in self.cases)
 
     def explain(self, pool: Executor | None) -> None:
+        """Shrinks and explains one example of each group of failures."""
         examples, parent = [group.example for group in self._groups()], self.settings.reproducers
         calls = [(self.target, self.cases[x.result.id], x.symptom, parent is not None) for x in examples]
         explanations = {}
@@ -88,16 +96,17 @@ class Sweep:
                 (stage / name).write_bytes(data)
         return replace(explanation.finding, reproducer=str(folder))
 
-    def comparison(self) -> Comparison:
+    def _baseline_match(self) -> BaselineMatch:
         results = [record.result for record in self.records]
         return self.baseline.apply(results, everything=self.everything and self.finished)
 
     def write_baseline(self, path: Path) -> None:
+        """Writes the failures as a baseline."""
         title = f"{self.target.backend}: {_described(self.identity)}"
-        self.comparison().write(path, [record.result for record in self.records], title)
+        self._baseline_match().write(path, [record.result for record in self.records], title)
 
     def _groups(self) -> list[Group]:
-        records, known = self.records, self.comparison().known
+        records, known = self.records, self._baseline_match().known
         failures = [x for x in records if x.symptom and x.result.id not in known]
         groups = group_failures(failures, [x for x in records if x.result.status == "pass" and x.traits])
         return sorted(groups, key=_gravity)
@@ -115,31 +124,41 @@ class Sweep:
             nodes=ids,
             places=[[key] for key in ids],
             condition=" and ".join(group.condition),
-            remarks=[*finding.remarks, *[share] * bool(group.condition)],
+            remarks=[*finding.remarks, share] if group.condition else finding.remarks,
         )
 
     def report(self, started: float) -> Report:
-        comparison = self.comparison()
-        results = [_excused(x.result) if x.result.id in comparison.known else x.result for x in self.records]
+        """Returns the report of the cases that have run so far."""
+        match = self._baseline_match()
+        results = [_excused(x.result) if x.result.id in match.known else x.result for x in self.records]
         left = len(self.cases) - len(results)
+        gaps = (
+            [Gap(f"{left:,} cases after the sweep stopped", "run it again; --resume keeps its progress")]
+            if left
+            else []
+        )
+        findings = [self._finding(group) for group in self._groups()]
+        decision = decide("case", (result.status for result in results), (), gaps, found=bool(findings))
         return Report(
             job="conformance",
-            verdict=_verdict(results, finished=not left),
-            findings=[self._finding(group) for group in self._groups()],
-            notes=[*comparison.notes(), *self._notes()],
+            verdict=decision.verdict,
+            next_steps=decision.next_steps,
+            findings=findings,
+            notes=[*match.notes(), *self._notes()],
             cases=results,
-            not_checked=[f"{left:,} cases after the sweep stopped"] * bool(left),
+            not_checked=[gap.what for gap in gaps],
             reference="oracle",
             candidate=self.target.backend,
             versions={
                 "onnxcheck": own_versions(),
                 "candidate": self.identity.versions if self.identity else {},
             },
-            seconds=round(time.monotonic() - started, 3),
+            seconds=seconds_since(started),
         )
 
     def _notes(self) -> Iterator[Note]:
-        if self.identity and (precision := self.identity.precision) != "f32":
+        precision = self.identity.precision if self.identity else "f32"
+        if precision != "f32":
             message = f"the candidate computes float32 in {precision} here, and the bounds follow that"
             yield Note(kind="precision", message=message)
         merged = defaultdict(list)
@@ -158,13 +177,6 @@ def _gravity(group: Group) -> tuple[int, int]:
 
 def _excused(result: CaseResult) -> CaseResult:
     return replace(result, status="known", reason=f"{result.status}: {result.reason}")
-
-
-def _verdict(results: Sequence[CaseResult], *, finished: bool) -> Verdict:
-    statuses = {result.status for result in results}
-    if statuses.intersection(FAILURES):
-        return "fail"
-    return "pass" if finished and statuses & {"pass", "known"} else "inconclusive"
 
 
 def _described(identity: Identity | None) -> str:

@@ -11,7 +11,7 @@ from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import moved, require, rounded
 from onnxcheck.oracle.ops.elementwise import mul
 from onnxcheck.oracle.ops.products import product
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 Ints = Sequence[int]
 
@@ -83,7 +83,7 @@ def conv_transpose(
     excess = full - (output_shape[-len(size) :] if output_shape else size * strides)
     if output_shape or auto_pad.startswith("SAME"):
         if (excess < 0).any() or (opset < 11 and (excess % 2).any()):
-            raise NoOracle("the spec does not say where this ConvTranspose pads")
+            raise Unspecified("the spec does not say where this ConvTranspose pads")
         auto_pad = "SAME_UPPER" if auto_pad == "SAME_UPPER" else "SAME_LOWER"
     before, after = _padding(auto_pad, pads, excess)
     require((full > before + after).all(), "the pads leave no output")
@@ -155,7 +155,9 @@ def _geometry(
     require(x.ndim == w.ndim >= 3, "the input and the weights differ in rank")
     require(not kernel_shape or tuple(kernel_shape) == w.shape[2:], "kernel_shape does not match the weights")
     if w.is_float and not np.isfinite(w.value).all():
-        raise NoOracle("the spec does not say whether padding is multiplied by a weight that is not finite")
+        raise Unspecified(
+            "the spec does not say whether padding is multiplied by a weight that is not finite"
+        )
     ones = [1] * (x.ndim - 2)
     return strides or ones, dilations or ones, (np.array(w.shape[2:]) - 1) * (dilations or ones) + 1
 

@@ -10,7 +10,7 @@ from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import exact, ints, require
 from onnxcheck.oracle.ops.elementwise import approximate
 from onnxcheck.oracle.ops.indexing import checked
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 
 @kernel("NonMaxSuppression")
@@ -28,7 +28,7 @@ def non_max_suppression(
     low, high = np.sort([one - other / 2, one + other / 2] if center_point_box else [one, other], 0)
     threshold, floor = exact(overlap).item() if overlap else 0, exact(least).item() if least else -np.inf
     if not np.isfinite(high - low).all() or not (np.abs(exact(scores) - floor) > 0).all():
-        raise NoOracle("the spec does not say what becomes of NaN, or of a score on the threshold")
+        raise Unspecified("the spec does not say what becomes of NaN, or of a score on the threshold")
 
     selected: list[tuple[int, int, int]] = []
     for batch, group in np.ndindex(scores.shape[:2]):
@@ -47,7 +47,7 @@ def non_max_suppression(
             if ((np.abs(excess) < 16 * current().format(boxes.dtype).unit * reach) & (shared > 0)).any():
                 raise NoOracle("whether two boxes overlap too much depends on rounding")
             if (score[waiting[:1]] == score[best]).any():
-                raise NoOracle("the spec does not order boxes of equal score")
+                raise Unspecified("the spec does not order boxes of equal score")
             waiting = waiting[excess <= 0]
     return Interval.of(np.reshape(selected, (-1, 3)), np.int64)
 
@@ -59,7 +59,7 @@ def _bin_weights(start: float, length: float, bins: int, samples: int, size: int
     samples = samples or max(math.ceil(length / bins), 0)
     at = start + length / bins * (np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / samples)
     if (at < -1 + error).any() or (at > size - error).any():
-        raise NoOracle("the spec does not say what a sample outside the image is")
+        raise Unspecified("the spec does not say what a sample outside the image is")
     distance = np.abs(at.clip(0, size - 1)[..., None] - np.arange(size))
     return np.stack([np.maximum(1 - distance, 0), error * (distance < 1 + error)]).sum(2) / max(samples, 1)
 

@@ -25,8 +25,8 @@ from onnxcheck.oracle.registry import kernel
 
 # GPUs divide by an approximate reciprocal: WGSL allows 2.5 ulp for a quotient, and takes a square root as the
 # reciprocal of a 2 ulp inverse root. An ulp is up to two units of rounding.
-_DIVISION_UNITS = 5
-_ROOT_UNITS = 9
+DIVISION_UNITS = 5
+ROOT_UNITS = 9
 
 
 def number(value: float, like: Interval) -> Interval:
@@ -78,7 +78,8 @@ def _additive(function: Callable[..., Any], a: Interval, b: Interval) -> Interva
     if not current().fused:
         return rounded(result)
     # Reassociated, or with a factor distributed over it, a sum rounds each of its terms as well.
-    return rounded(result, 2.5, scale=np.minimum(a.magnitude, b.magnitude) * 4)
+    # TOSA and WGSL let a backend reassociate freely, so they admit a whole ulp more than one rounding.
+    return rounded(result, 3 if current().lenient else 2.5, scale=np.minimum(a.magnitude, b.magnitude) * 4)
 
 
 @kernel("Add", since=7)
@@ -103,7 +104,7 @@ def mul(a: Interval, b: Interval) -> Interval:
 def div(a: Interval, b: Interval) -> Interval:
     if a.is_float:
         pole = (np.signbit(b.lo) != np.signbit(b.hi)) & ~np.isnan(b.lo)
-        return approximate(freed(monotone(np.divide, a, b), pole), _DIVISION_UNITS)
+        return approximate(freed(monotone(np.divide, a, b), pole), DIVISION_UNITS)
     quotient = monotone(lambda x, y: (x - np.fmod(x, y)) // y, a, b)
     quotient = unspecified(
         quotient, (a.lo == span(a.dtype)[0]) & (b.lo <= -1) & (b.hi >= -1), "integer overflow"
@@ -118,7 +119,7 @@ def reciprocal(x: Interval) -> Interval:
 
 @kernel("Sqrt")
 def sqrt(x: Interval) -> Interval:
-    return approximate(monotone(np.sqrt, x), _ROOT_UNITS)
+    return approximate(monotone(np.sqrt, x), ROOT_UNITS)
 
 
 @kernel("Mod")

@@ -10,7 +10,7 @@ from onnxcheck.oracle.bounds import axis_of, exact, increasing, ints, moved, req
 from onnxcheck.oracle.ops.elementwise import add, div, maximum, minimum, mul
 from onnxcheck.oracle.ops.movement import along, part
 from onnxcheck.oracle.ops.shapes import reshaped
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 Key = tuple[Array, ...]
 _REDUCTIONS: dict[str, Callable[..., Interval]] = {
@@ -70,7 +70,7 @@ def scattered(x: Interval, targets: Array, updates: Interval, reduction: str = "
     counts = np.bincount(targets, minlength=x.size)
     if reduction == "none":
         if x.dtype.kind == "O" and (counts > 1).any():
-            raise NoOracle("the spec leaves open which of several updates to one element wins")
+            raise Unspecified("the spec leaves open which of several updates to one element wins")
         result = unspecified(_written(x, targets, updates), counts > 1, "several updates to one element")
     elif x.dtype.kind in "bO":
         raise NoOracle("the oracle reduces only numbers")
@@ -157,7 +157,7 @@ def compress(x: Interval, condition: Interval, *, axis: int | None = None) -> In
 def unique(x: Interval, *, axis: int | None = None, sorted: int = 1) -> tuple[Interval, ...]:
     x, axis = (reshaped(x, -1), 0) if axis is None else (x, axis_of(axis, x.ndim))
     if x.is_float and np.isnan(x.value).any():
-        raise NoOracle("the spec does not say whether NaN equals NaN here")
+        raise Unspecified("the spec does not say whether NaN equals NaN here")
     ranks = np.unique(exact(x), return_inverse=True)[1]  # NumPy cannot compare slices of strings
     _, first, inverse, counts = np.unique(ranks, True, True, True, axis=axis)
     order = np.arange(first.size) if sorted else np.argsort(first)

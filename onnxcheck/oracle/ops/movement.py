@@ -9,7 +9,7 @@ from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.bounds import axis_of, exact, ints, moved, require
 from onnxcheck.oracle.ops.shapes import axes_of, listed, reshaped
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import Unspecified, kernel
 
 
 def part(x: Interval, key: Any) -> Interval:
@@ -132,7 +132,7 @@ def _padded_positions(size: int, mode: Any, before: int = 0, after: int = 0) -> 
     require(stop > start or not any(grow), f"there is nothing to pad in mode {mode}")
     cut_first = np.pad(np.arange(start, stop), grow, mode)
     if not np.array_equal(cut_first, np.pad(np.arange(size), grow, mode)[start : start + cut_first.size]):
-        raise NoOracle("the spec does not say whether Pad removes elements before or after it adds others")
+        raise Unspecified("the spec does not say whether Pad removes elements before or after it adds others")
     return cut_first
 
 

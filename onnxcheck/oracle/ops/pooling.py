@@ -17,7 +17,7 @@ from onnxcheck.oracle.ops.indexing import positions, scattered
 from onnxcheck.oracle.ops.movement import blank, part
 from onnxcheck.oracle.ops.reductions import reduce_max, reduce_mean, reduce_sum
 from onnxcheck.oracle.ops.shapes import expand, reshaped
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import Unspecified, kernel
 
 Ints = Sequence[int]
 _NAN_IN_ORDER = "NaN in a maximum or a minimum"
@@ -56,7 +56,7 @@ class Windows:
         if auto_pad.startswith("SAME"):
             padding = (-(-length // step) - 1) * step + reach - length
             if (padding < -1).any():
-                raise NoOracle("the spec does not say whether negative padding shifts the windows")
+                raise Unspecified("the spec does not say whether negative padding shifts the windows")
             before = (np.maximum(padding, 0) + (auto_pad == "SAME_LOWER")) // 2
             after = np.maximum(padding, 0) - before
         room = length + before + after - reach
@@ -66,7 +66,7 @@ class Windows:
             starts_inside = rounded_up - ((rounded_up - 1) * step >= length + before)
             disputed = count if auto_pad == "VALID" else rounded_up if opset < 22 else starts_inside
             if (starts_inside != disputed).any():
-                raise NoOracle("the spec's text and its shape inference count these windows differently")
+                raise Unspecified("the spec's text and its shape inference count these windows differently")
             count = starts_inside
         require((count > 0).all(), "the kernel is larger than the padded input")
         return cls(length, shape, step, gap, before, after, count)

@@ -11,7 +11,7 @@ from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import broadcast_shape, dot, increasing, moved, require, total
 from onnxcheck.oracle.ops.activations import parameter
 from onnxcheck.oracle.ops.elementwise import add, integer_op, mul
-from onnxcheck.oracle.registry import InvalidInputs, NoOracle, kernel
+from onnxcheck.oracle.registry import InvalidInputs, NoOracle, Unspecified, kernel
 
 
 def product(
@@ -52,7 +52,7 @@ def gemm(
     shape = (*a.shape[:-1], b.shape[1])
     require(c is None or broadcast_shape(c.shape, shape) == shape, "the bias is larger than the product")
     if not a.is_float and (alpha % 1 or beta % 1):
-        raise NoOracle("the spec does not say how a scaled product rounds to an integer")
+        raise Unspecified("the spec does not say how a scaled product rounds to an integer")
     if c is not None and beta == 0:
         if opset < 29 and not np.isfinite(c.value).all():
             raise NoOracle("BLAS does not read a bias that is scaled by zero, and the formula does")

@@ -23,7 +23,7 @@ from onnxcheck.oracle.ops.elementwise import add, div, neg, number, retyped, sub
 from onnxcheck.oracle.ops.movement import along, part
 from onnxcheck.oracle.ops.products import matmul
 from onnxcheck.oracle.ops.shapes import reshaped
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 _NO_OFFSET = Interval.of(np.uint8(0))
 
@@ -126,7 +126,7 @@ def dequantize_linear(
 @kernel("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Interval) -> tuple[Interval, Interval, Interval]:
     if not np.isfinite(x.magnitude).all():
-        raise NoOracle("the spec gives no scale for a range that is not finite")
+        raise Unspecified("the spec gives no scale for a range that is not finite")
     low, high = increasing(lambda v: v.min(initial=0), x), increasing(lambda v: v.max(initial=0), x)
     scale = div(sub(high, low), number(255, x)) if x.magnitude.any() else number(1, x)
     zero = quantized(neg(low), scale, _NO_OFFSET)
@@ -185,7 +185,7 @@ def qlinear_matmul(
     zero: Interval,
 ) -> Interval:
     if a.is_float or b.is_float:
-        raise NoOracle("the spec does not say how products of 8-bit floats accumulate")
+        raise Unspecified("the spec does not say how products of 8-bit floats accumulate")
     real = matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero)
     return quantized(real, _by_column(scale), _by_column(zero))
 

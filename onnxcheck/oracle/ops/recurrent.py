@@ -16,7 +16,7 @@ from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import exact, moved, require, rounded, unspecified
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 Activation = Callable[[Array], Array]
 
@@ -201,7 +201,7 @@ def gru(*xs: Any, linear_before_reset: int = 0, **attributes: Any) -> tuple[Inte
 @kernel("LSTM", since=7, like=_unrolled)
 def lstm(*xs: Any, input_forget: int = 0, **attributes: Any) -> tuple[Interval, ...]:
     if input_forget:
-        raise NoOracle("the spec does not say how the input and forget gates are coupled")
+        raise Unspecified("the spec does not say how the input and forget gates are coupled")
     *states, peepholes = _padded(xs[5:], 3)
 
     def step(cell: _Cell, way: int, x: Array, h: Array, c: Array) -> list[Array]:
@@ -210,7 +210,7 @@ def lstm(*xs: Any, input_forget: int = 0, **attributes: Any) -> tuple[Interval, 
         see = np.split(cell.trials.of(peepholes)[:, way, None], 3, -1) if peepholes else np.zeros(3)
         c = f(forget + see[2] * c) * c + f(into + see[0] * c) * g(new)
         if (np.abs(c[0]) > cell.clip).any():
-            raise NoOracle("the spec does not say whether the cell state is clipped")
+            raise Unspecified("the spec does not say whether the cell state is clipped")
         return [f(out + see[1] * c) * squash(c), c]
 
     return _unrolled(step, 4, ["Sigmoid", "Tanh", "Tanh"], states, *xs[:5], **attributes)

@@ -21,7 +21,7 @@ from onnxcheck.oracle.bounds import (
 )
 from onnxcheck.oracle.ops.elementwise import absolute, div, integer_op, is_short, mul, number, sqrt
 from onnxcheck.oracle.ops.transcendental import log
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 Axes = tuple[int, ...]
 Reduction = Callable[[Interval, Axes], Interval]  # keeps the reduced axes, with length 1
@@ -102,7 +102,7 @@ def reduce_log_sum(x: Interval, axes: Axes) -> Interval:
 
 def floats(x: Interval) -> Interval:
     if not x.is_float:
-        raise NoOracle("the spec does not say how this reduction rounds to an integer")
+        raise Unspecified("the spec does not say how this reduction rounds to an integer")
     return x
 
 

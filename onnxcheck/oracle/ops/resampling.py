@@ -14,7 +14,7 @@ from onnxcheck.oracle.bounds import exact, hull, moved, require, unspecified
 from onnxcheck.oracle.ops.elementwise import approximate, retyped
 from onnxcheck.oracle.ops.movement import along, blank, part
 from onnxcheck.oracle.ops.shapes import axes_of
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 _NEAREST: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
@@ -47,7 +47,7 @@ def _taps(at: Array, mode: str, a: float = -0.75, stretch: float = 1.0) -> tuple
 def _blended(cells: Interval, weights: Array, axis: int, units: float | Array) -> Interval:
     """A weighted sum. Written as a + (b - a) * t, it errs with the cells' size whatever their weights."""
     if not np.isfinite(cells.value).all():
-        raise NoOracle("the spec does not say whether a cell of weight zero can spread NaN")
+        raise Unspecified("the spec does not say whether a cell of weight zero can spread NaN")
     result = Interval.around(
         (cells.value * weights).sum(axis), (cells.radius * np.abs(weights)).sum(axis), cells.dtype
     )
@@ -142,7 +142,7 @@ def resize(
         )
         window = exact(roi) if roi else window
         if not (sizes and sizes.size):
-            raise NoOracle("the spec's formula and its examples give a scaled crop different sizes")
+            raise Unspecified("the spec's formula and its examples give a scaled crop different sizes")
 
     def sampled(image: Interval, axis: int, at: Array, scale: float) -> Interval:
         last, trailing = image.shape[axis] - 1, tuple(range(axis + 1 - x.ndim, 0))
@@ -189,7 +189,7 @@ def upsample(
     """These opsets name no coordinate transformation. This is the one that onnx's version converter picks."""
     given = given or Interval.of(scales, np.float32)
     if mode == "nearest" and (given.value % 1).any():
-        raise NoOracle("before opset 11 the spec does not say which cell is nearest")
+        raise Unspecified("before opset 11 the spec does not say which cell is nearest")
     return resize(
         x, None, given, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
     )

@@ -9,7 +9,7 @@ from onnxcheck.numerics.dtypes import from_onnx, packed_size
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import axis_of, broadcast_shape, exact, ints, moved, require, rounded
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 
 def listed(given: Interval | None, attribute: list[int] | None = None) -> list[int] | None:
@@ -113,7 +113,7 @@ def flatten(x: Interval, *, axis: int = 1) -> Interval:
 def squeeze(x: Interval, given: Interval | None = None, *, axes: list[int] | None = None) -> Interval:
     axes = listed(given, axes)
     if axes == [] and 1 in x.shape:
-        raise NoOracle("the spec does not say whether an empty list squeezes every axis or none")
+        raise Unspecified("the spec does not say whether an empty list squeezes every axis or none")
     chosen = None if axes is None else axes_of(axes, x.ndim)
     require(all(x.shape[axis] == 1 for axis in chosen or ()), "a squeezed axis must have size 1")
     return moved(lambda v: v.squeeze(chosen), x)

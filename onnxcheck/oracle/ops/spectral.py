@@ -9,7 +9,7 @@ from onnxcheck.oracle.bounds import axis_of, exact, ints, require
 from onnxcheck.oracle.ops.elementwise import approximate, mul
 from onnxcheck.oracle.ops.movement import along, part
 from onnxcheck.oracle.ops.shapes import reshaped
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 
 def _finite(x: Interval) -> None:
@@ -89,7 +89,7 @@ def mel_weight_matrix(
     if (np.abs(corners - np.rint(corners)) < 64 * current().format(low.dtype).unit * corners).any():
         raise NoOracle("the bin of a band's corner depends on rounding")
     if not is_float(dtype):
-        raise NoOracle("the spec does not say how the weights round to an integer")
+        raise Unspecified("the spec does not say how the weights round to an integer")
     bins, corners = np.arange(size // 2 + 1)[:, None], np.floor(corners)
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))

@@ -10,7 +10,7 @@ import numpy as np
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.bounds import broadcast_shape, exact, require
 from onnxcheck.oracle.ops.elementwise import mul
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 
 def _ascii(x: Interval) -> list[str]:
@@ -28,7 +28,7 @@ def string_concat(a: Interval, b: Interval) -> Interval:
 @kernel("StringSplit")
 def string_split(x: Interval, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Interval, Interval]:
     if delimiter and "" in x.value:
-        raise NoOracle("the spec does not say whether an empty string has one part or none")
+        raise Unspecified("the spec does not say whether an empty string has one part or none")
     rows = [(text if delimiter else text.strip()).split(delimiter or None, maxsplit) for text in x.value.flat]
     width = max(map(len, rows), default=0)
     parts = np.array([row + [""] * (width - len(row)) for row in rows], object).reshape(*x.shape, width)
@@ -73,7 +73,7 @@ def tf_idf_vectorizer(
         for at in range(start, stop, length)
     ]
     if not len(set(grams)) == len(grams) == len(set(ngram_indexes)):
-        raise NoOracle("the spec does not say how n-grams share a place in the result")
+        raise Unspecified("the spec does not say how n-grams share a place in the result")
     counts = np.zeros((*x.shape[:-1], max(ngram_indexes) + 1), np.float32)
     for row in np.ndindex(x.shape[:-1]):
         tokens = exact(x)[row].tolist()

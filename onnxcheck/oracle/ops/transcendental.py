@@ -10,12 +10,12 @@ from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import freed, hull, monotone, rounded
 from onnxcheck.oracle.ops.elementwise import absolute, approximate, div, number
-from onnxcheck.oracle.registry import NoOracle, kernel
+from onnxcheck.oracle.registry import Unspecified, kernel
 
 # Good practice, in units of rounding: relative, and for polynomial fits absolute, since their error does not
 # shrink with the result. Twice the worst measured on ONNX Runtime's CPU provider and on OpenVINO.
-_RELATIVE, _ABSOLUTE = 16.0, 16.0
-_ERF_ABSOLUTE = 40.0
+_RELATIVE, FIT_UNITS = 16.0, 16.0
+ERF_UNITS = 40.0
 _UNIT = 2.0**-24
 
 
@@ -25,10 +25,10 @@ def special(name: str) -> Callable[..., Any]:
     return getattr(scipy.special, name)
 
 
-def fitted(result: Interval, published: float | Array, absolute: float = _ABSOLUTE) -> Interval:
+def fitted(result: Interval, published: float | Array, absolute: float = FIT_UNITS) -> Interval:
     """Adds a fit's error. `published` is the absolute error in float32 that WGSL or TOSA allows."""
     if not result.is_float:
-        raise NoOracle("the spec does not say how this function rounds to an integer")
+        raise Unspecified("the spec does not say how this function rounds to an integer")
     if current().lenient and result.dtype != np.float64:
         # WGSL's limits for float16 are at most 16 of its own units, which `absolute` covers.
         result = result.widened(published)
@@ -74,7 +74,7 @@ def log1p(x: Interval) -> Interval:
 
 @kernel("Erf")
 def erf(x: Interval) -> Interval:
-    return fitted(monotone(special("erf"), x), 0, _ERF_ABSOLUTE)
+    return fitted(monotone(special("erf"), x), 0, ERF_UNITS)
 
 
 @kernel("Sigmoid")
@@ -126,7 +126,7 @@ def atan(x: Interval) -> Interval:
 
 @kernel("Sinh")
 def sinh(x: Interval) -> Interval:
-    return _overflowing_early(approximate(monotone(np.sinh, x), _RELATIVE + 4 * _size(x), _ABSOLUTE))
+    return _overflowing_early(approximate(monotone(np.sinh, x), _RELATIVE + 4 * _size(x), FIT_UNITS))
 
 
 @kernel("Cosh")

@@ -1,43 +1,11 @@
 import ml_dtypes
 import numpy as np
-import onnx
-import onnx_ir as ir
-import onnxruntime as ort
 import pytest
+from judged_regions import Case, normal
 
-from onnxcheck.graph.region import Region
-from onnxcheck.judge.values import Policy, judge_region
+from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.values import judge_values
 from onnxcheck.oracle import slicing
-
-
-class Case:
-    """A body of nodes that ends in y, with its inputs and its results on ONNX Runtime."""
-
-    def __init__(self, body, **inputs):
-        self.inputs = inputs
-        text = f'<ir_version: 10, opset_import: ["": 20, "my": 1]> g () => (y) {{ {body} }}'
-        self.proto = onnx.parser.parse_model(text)
-        for name, x in inputs.items():
-            code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-            self.proto.graph.input.append(onnx.helper.make_tensor_value_info(name, code, x.shape))
-        self.proto = onnx.shape_inference.infer_shapes(self.proto)
-        self.region = Region.whole(ir.from_proto(self.proto))
-
-    def run(self, **changed):
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = 1
-        return ort.InferenceSession(self.proto.SerializeToString(), options).run(None, self.inputs | changed)[
-            0
-        ]
-
-    def judge(self, actual, expected=None, **policy):
-        expected = self.run() if expected is None else expected
-        return judge_region(self.region, self.inputs, [expected], [actual], Policy(**policy))
-
-
-def normal(*shape, seed=0, scale=1.0, dtype=np.float32):
-    return (scale * np.random.default_rng([seed, *shape]).normal(size=shape)).astype(dtype)
 
 
 def blamed(judgement):
@@ -141,14 +109,7 @@ def test_one_wrong_element_is_found_and_shown(make):
 def test_the_least_accurate_order_of_summation_is_healthy(x, w):
     case = Case("y = MatMul(x, w)", x=x.astype(np.float32), w=w.astype(np.float32))
     judgement = case.judge(one_term_at_a_time(**case.inputs), screen=False)
-    assert (judgement.status, judgement.notes) == ("pass", [])
-
-
-def test_the_screen_spares_a_healthy_product_the_oracle():
-    case = matmul(384)
-    judgement = case.judge(one_term_at_a_time(**case.inputs))
-    assert judgement.status == "pass" and not judgement.arbitrated
-    assert 0 < judgement.differences[0] < 1e-6
+    assert (judgement.status, judgement.notes) == ("pass", ())
 
 
 def winograd(x, w):
@@ -181,7 +142,7 @@ def test_folding_batch_normalization_is_healthy():
         b=b - mean * factor,
     )
     judgement = case.judge(folded.run(), screen=False)
-    assert (judgement.status, judgement.notes) == ("pass", [])
+    assert (judgement.status, judgement.notes) == ("pass", ())
 
 
 @pytest.mark.parametrize("body", [LAYER_NORM, "y = LayerNormalization <epsilon = 1e-12> (s, ones)"])
@@ -262,16 +223,12 @@ def test_one_ulp_is_a_fault_in_data_movement():
     assert blamed(case.judge(bad)) == ("candidate", "value")
 
 
-def test_the_sign_of_zero_is_a_fault_in_selection_and_a_note_in_arithmetic():
+def test_the_sign_of_zero_is_a_fault_in_selection_and_left_to_the_whole_model_in_arithmetic():
     x, plus, minus = np.float32([-0.0, 1]), np.float32([0.0, 1]), np.float32([-0.0, 1])
     selection = Case("y = Where(c, x, x)", c=np.array([True, False]), x=x)
     assert blamed(selection.judge(minus, plus)) == ("reference", "special")
     judgement = Case("y = Mul(x, k)", x=x, k=np.float32([1])).judge(plus, minus)
-    assert (judgement.status, kinds(judgement), judgement.zero_sign.wrong_side) == (
-        "pass",
-        {"zero-sign"},
-        "candidate",
-    )
+    assert (judgement.status, judgement.zero_sign.wrong_side) == ("pass", "candidate")
 
 
 def test_shapes_types_and_special_values_are_exact():
@@ -332,8 +289,8 @@ def test_a_fault_that_both_sides_share_needs_the_oracle_as_reference():
     assert case.judge(bad, bad).status == "pass"
     assert blamed(case.judge(bad, bad, screen=False)) == ("both", "value")
     assert blamed(case.judge(bad, -bad)) == ("both", "value")
-    assert blamed(judge_region(case.region, case.inputs, None, [bad], Policy())) == ("candidate", "value")
-    assert blamed(judge_region(case.region, case.inputs, [bad], None, Policy())) == ("reference", "value")
+    assert blamed(judge_values(case.region, case.inputs, None, [bad], Policy())) == ("candidate", "value")
+    assert blamed(judge_values(case.region, case.inputs, [bad], None, Policy())) == ("reference", "value")
 
 
 def test_fixed_tolerances_replace_the_bounds():
@@ -349,8 +306,8 @@ def test_fixed_tolerances_replace_the_bounds():
 )
 def test_a_vacuous_pass_is_called_out(x, word):
     case = Case("y = Sqrt(x)", x=np.float32(x))
-    messages = [note.message for note in case.judge(case.run()).notes if note.kind == "vacuous"]
-    assert [word in message for message in messages] == ([True] if word else [])
+    vacuous = case.judge(case.run()).vacuous
+    assert word in vacuous if word else not vacuous
 
 
 def test_sequences_are_judged_tensor_by_tensor():

@@ -1,0 +1,133 @@
+"""Holds the result of aligning two models on one sample: which tensors are twins, and the sites between them."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.narrowing import NarrowType
+from onnxcheck.align.trace import Trace
+from onnxcheck.align.views import View
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Failure
+from onnxcheck.graph.region import Region
+from onnxcheck.numerics.distance import distance
+
+
+class Twin(NamedTuple):
+    """The original's tensor that a converted tensor stands for, and the form in which it holds it."""
+
+    original: ir.Value
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """The nodes that make one paired tensor from tensors paired earlier, in each of the two models."""
+
+    original: Region
+    converted: Region
+    view: View
+    narrowed: NarrowType = field(default_factory=NarrowType)  # false at equal precision
+    error: float = 0.0  # the `distance` of the results, given the same inputs
+    failure: Failure | None = None  # of the converted nodes
+    copied: bool = False  # the same nodes on the same backend, or a random op: it did not need to run
+
+    @property
+    def node_names(self) -> list[str]:
+        """The names of the original's nodes, as the user knows them."""
+        return own_names(self.original)
+
+
+def own_names(region: Region) -> list[str]:
+    """Returns the names that a region's nodes have in the user's model."""
+    return list(dict.fromkeys(filter(None, map(own_name, region.nodes))))
+
+
+@dataclass(eq=False)
+class Alignment:
+    """Two traces and their pairs. The dicts go by the converted model's tensors, in the order of its nodes."""
+
+    original: Trace
+    converted: Trace
+    twins: dict[ir.Value, Twin]
+    sites: dict[ir.Value, Site] = field(default_factory=dict)
+    # Where the store has each tensor as its node made it from the original's inputs.
+    keys: dict[ir.Value, object] = field(default_factory=dict)
+
+    def copy(self) -> "Alignment":
+        """Returns an alignment to which pairs can be added without changing this one."""
+        return replace(self, twins=dict(self.twins), sites=dict(self.sites), keys=dict(self.keys))
+
+    def remember(self, value: ir.Value, data: Value) -> None:
+        """Stores a converted tensor that was computed from the original's inputs."""
+        self.keys[value] = key = object()
+        self.original.store[key] = data
+
+    def forget(self, value: ir.Value) -> None:
+        """Drops what is known of a converted tensor, before its node runs again."""
+        self.twins.pop(value, None)
+        self.sites.pop(value, None)
+        self.keys.pop(value, None)
+
+    def computed(self, value: ir.Value) -> Value:
+        """Returns what `remember` was given."""
+        return self.original.store[self.keys[value]]
+
+    def given(self, value: ir.Value) -> Value:
+        """Returns what the converted nodes read for a tensor: its twin's data, or else their own result."""
+        twin = self.twins.get(value)
+        if twin is None:
+            return self.computed(value)
+        right = self.original[twin.original]
+        data = twin.view.encode(right)
+        if value in self.keys and not twin.view.grid and twin.view.alters(right):
+            # Converters clamp masks such as -3e38, and an infinity here would be of our making.
+            own = self.computed(value)
+            return np.where(np.isinf(data), own, data) if own.shape == data.shape else data
+        return data
+
+    def inputs(self, site: Site) -> dict[ir.Value, Value]:
+        """Returns what a site's original nodes read: their own inputs, but for the altered ones."""
+        return {value: self.original[value] for value in site.original.inputs} | self.altered_inputs(site)
+
+    def altered_inputs(self, site: Site) -> dict[ir.Value, Value]:
+        """Returns the inputs that reach a site quantised, clipped or overflowed.
+
+        That is the error of the sites that made them, so the original's nodes get them in the same state.
+        """
+        twins = {value: self.twins[value] for value in site.converted.inputs}
+        return {
+            original: view.decode(self.given(value))
+            for value, (original, view) in twins.items()
+            if original in site.original.inputs and view.alters(self.original[original])
+        }
+
+    def had_altered_inputs(self, site: Site) -> bool:
+        """Tells whether the site's expected result comes from altered inputs, and so is not the trace's."""
+        return site in self.original.store
+
+    def results(self, site: Site) -> tuple[Value, Value]:
+        """Returns the original's result and the converted one's, both in the original's type and layout."""
+        [output], [value] = site.original.outputs, site.converted.outputs
+        expected = self.original.store[site] if self.had_altered_inputs(site) else self.original[output]
+        return expected, expected if site.copied else site.view.decode(self.computed(value))
+
+    def drift(self, value: ir.Value) -> float:
+        """Returns how far a paired tensor is from its twin when the converted model runs on its own results."""
+        if value not in self.converted:
+            return math.inf
+        original, view = self.twins[value]
+        try:
+            return distance(self.original[original], view.decode(self.converted[value]))
+        except ValueError:  # there it has another shape
+            return math.inf
+
+    def fell_back(self, site: Site) -> bool:
+        """Tells whether the candidate handed any of a site's converted nodes to another device."""
+        trace = self.converted
+        ran = (node for node in site.converted.nodes if own_name(node) and node not in trace.graph.folded)
+        return any(node.name in trace.runner.fallback for node in ran)

@@ -1,0 +1,153 @@
+"""Runs a model on one sample, a segment of nodes at a time, and keeps every tensor in a `Trace`."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.align.control_flow import branch_taken, first_iterations, passing
+from onnxcheck.align.flat_graph import FlatGraph, results
+from onnxcheck.align.region_runner import RegionRunner, learn_type
+from onnxcheck.align.sameness import draws, same_distribution
+from onnxcheck.align.store import Store
+from onnxcheck.align.trace import Breakdown, MissingTensor, Trace
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Failure
+from onnxcheck.backends.worker import Worker
+from onnxcheck.custom_ops.registry import kernel_of
+from onnxcheck.graph.region import is_constant, name_of, subgraphs
+
+# A segment runs as one session, which holds its weights and returns all its tensors at once.
+_SEGMENT_NODES = 32
+_SEGMENT_BYTES = 64 << 20
+_FIRST_MODERN_SCAN = 9  # the opset from which Scan has no batch axis
+
+
+def record(
+    model: ir.Model, worker: Worker, feeds: Mapping[str, Value], store: Store, lender: Trace | None = None
+) -> Trace:
+    """Runs a copy of the model and returns its trace, which has a `breakdown` if a node could not run.
+
+    Random nodes take the results of those in `lender`, where there are any that fit.
+    """
+    trace = Trace(FlatGraph(model.opset_imports), RegionRunner(worker), store)
+    _Recorder(trace, model.graph.clone(), lender).run(feeds)
+    return trace
+
+
+class _Recorder:
+    """Fills a trace. Nodes wait in a segment until it is full, or until control flow needs a result."""
+
+    def __init__(self, trace: Trace, source: ir.Graph, lender: Trace | None) -> None:
+        self._trace, self._graph, self._source, self._lender = trace, trace.graph, source, lender
+        self._waiting: list[ir.Node] = []
+        self._waiting_bytes = 0
+
+    def run(self, feeds: Mapping[str, Value]) -> None:
+        """Runs the whole graph."""
+        trace, source = self._trace, self._source
+        trace.inputs = {name_of(value): value for value in source.inputs if value.name in feeds}
+        source.inputs.clear()  # so that a default which is not overridden is a constant
+        for name, value in trace.inputs.items():
+            value.const_value = None
+            self._keep(value, feeds[name])
+        self._lay_out(list(source), None)
+        trace.outputs = {name_of(value): value for value in source.outputs}
+        for name, value in trace.outputs.items():
+            if value.producer() not in self._graph.order:  # an input or a constant; every output needs a site
+                node = passing(value, name)
+                self._add(node, None)
+                trace.outputs[name] = node.outputs[0]
+        self._run_waiting()
+
+    def _lay_out(self, nodes: Sequence[ir.Node], loop: ir.Node | None) -> None:
+        """Adds nodes to the row: an If as the branch that it takes, and a loop after its first iterations."""
+        for node in nodes:
+            if any(map(is_constant, node.outputs)):
+                continue
+            try:
+                if node.op_identifier() == ("", "If", ""):
+                    for part in branch_taken(node, self._read):
+                        self._lay_out(part, loop)
+                    continue
+                is_loop = node.op_identifier() in (("", "Loop", ""), ("", "Scan", ""))
+                if is_loop and self._graph.opsets[""] >= _FIRST_MODERN_SCAN:
+                    for part in first_iterations(node, self._read):
+                        self._lay_out(part, loop or node)
+            except MissingTensor:
+                pass  # then it stays one node
+            self._add(node, loop)
+
+    def _add(self, node: ir.Node, loop: ir.Node | None) -> None:
+        runs_alone = draws(node) or bool(kernel_of(node)) or bool(subgraphs(node))
+        is_last = node.graph is None or any(value in self._source.outputs for value in node.outputs)
+        if not (runs_alone or is_last or self._graph.variables(node)):
+            self._graph.fold(node)
+            return
+        self._graph.append(node, loop)
+        weight = sum(_bytes(value) for value in self._graph.carve([node], []).constants)
+        is_full = len(self._waiting) >= _SEGMENT_NODES or self._waiting_bytes + weight > _SEGMENT_BYTES
+        if runs_alone or is_full:
+            self._run_waiting()
+        self._waiting.append(node)
+        self._waiting_bytes += weight
+        if runs_alone:
+            self._run_waiting()
+        if draws(node) and self._lender:
+            self._borrow(node, self._lender)
+
+    def _run_waiting(self) -> None:
+        """Runs the waiting nodes as a segment. If that fails, it runs them one by one to find the culprit."""
+        nodes, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        if not nodes:
+            return
+        self._trace.segments.append(nodes)
+        if self._trace.breakdown:
+            return
+        failure = self._run(nodes)
+        for node in nodes if failure else ():
+            own_failure = failure if len(nodes) == 1 else self._run([node])
+            if own_failure:
+                self._trace.breakdown = Breakdown(node, own_failure)
+                return
+
+    def _run(self, nodes: list[ir.Node]) -> Failure | None:
+        region = self._graph.carve(nodes, [value for node in nodes for value in results(node)])
+        values = self._trace.runner.run(region, self._trace.__getitem__)
+        if isinstance(values, Failure):
+            return values
+        for value, data in zip(region.outputs, values, strict=True):
+            self._keep(value, data)
+        return None
+
+    def _keep(self, value: ir.Value, data: Value) -> None:
+        learn_type(value, data)
+        self._trace.store[value] = data
+
+    def _read(self, value: ir.Value) -> Value:
+        self._run_waiting()
+        if self._trace.breakdown:
+            raise MissingTensor
+        return self._trace[value]
+
+    def _borrow(self, node: ir.Node, lender: Trace) -> None:
+        """Replaces a random node's results: by those of its namesake, or of the first free node of its op."""
+        trace = self._trace
+        taken = {value.producer() for value in trace.borrowed.values()}
+        free = [x for x in lender.graph.nodes if same_distribution(x, node) and x not in taken and draws(x)]
+        if not free:
+            return
+
+        def fits(own: ir.Value, lent: ir.Value) -> bool:
+            return own in trace and np.shape(trace[own]) == np.shape(lender[lent])
+
+        source = max(free, key=lambda x: (fits(node.outputs[0], x.outputs[0]), x.name == node.name))
+        for own, lent in zip(results(node), results(source), strict=False):
+            trace.borrowed[own] = lent
+            if fits(own, lent):
+                trace.store[own] = lender[lent].astype(trace[own].dtype)
+
+
+def _bytes(value: ir.Value) -> int:
+    tensor = value.const_value
+    return 0 if tensor is None or tensor.dtype == ir.DataType.STRING else tensor.nbytes

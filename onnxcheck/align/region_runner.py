@@ -1,0 +1,61 @@
+"""Runs regions of one model on one backend, with any Python kernels in them run in this process."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.once import run_python_kernel
+from onnxcheck.backends.outcome import Failure
+from onnxcheck.backends.pair import run_region
+from onnxcheck.backends.placement import fell_back
+from onnxcheck.backends.worker import Worker
+from onnxcheck.custom_ops.registry import kernel_of
+from onnxcheck.graph.region import Region, name_of
+from onnxcheck.numerics.dtypes import to_onnx
+
+
+class RegionRunner:
+    """Runs regions on a worker, and remembers which nodes it handed to another device."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.fallback: set[str] = set()  # the nodes whose latest run was not on the backend's own device
+
+    def run(
+        self, region: Region, read: Callable[[ir.Value], Value], *, keep: bool = False
+    ) -> list[Value] | Failure:
+        """Returns the region's outputs. `read` gives each input, and `keep` holds on to the session."""
+        inputs = {name_of(value): read(value) for value in region.inputs}
+        if not any(map(kernel_of, region.nodes)):
+            [outcome] = run_region([self.worker], region, inputs, keep=keep)
+        elif len(region.nodes) == 1:
+            outcome = run_python_kernel(region, inputs)
+        else:
+            return self._run_each_node(region, inputs, keep)
+        if isinstance(outcome, Failure):
+            return outcome
+        self.fallback.difference_update(region.node_names)
+        self.fallback.update(fell_back(region, outcome))
+        return outcome.values
+
+    def _run_each_node(self, region: Region, inputs: dict[str, Value], keep: bool) -> list[Value] | Failure:
+        known = {value: inputs[name_of(value)] for value in region.inputs}
+        for single in region.single_nodes:
+            values = self.run(single, known.__getitem__, keep=keep)
+            if isinstance(values, Failure):
+                return values
+            for value, data in zip(single.outputs, values, strict=True):
+                learn_type(value, data)
+                known[value] = data
+        return [known[value] for value in region.outputs]
+
+
+def learn_type(value: ir.Value, data: Value) -> None:
+    """Gives an untyped value the type of its data.
+
+    Inference knows nothing of a runtime's own ops, and a region must declare the types of its inputs.
+    """
+    if isinstance(data, np.ndarray) and value.type is None:
+        value.type = ir.TensorType(ir.DataType(to_onnx(data.dtype)))

@@ -1,0 +1,90 @@
+"""Collects the failing regions of one `check`, and has them explained."""
+
+import copy
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from onnxcheck.backends.base import Value
+from onnxcheck.findings import Finding, Side, Symptom
+from onnxcheck.graph.region import Region
+from onnxcheck.localize.explain import Explainer
+from onnxcheck.localize.suspect import Suspect
+from onnxcheck.numerics.precision import Precision
+
+_KEPT_BYTES = 512 << 20  # of failing regions' inputs; further suspects are reported without shrinking
+
+
+class Suspects:
+    """One suspect for each region that failed, from the first sample on which it did."""
+
+    def __init__(self) -> None:
+        self._by_region: dict[Region, Suspect] = {}
+        # Those that a lower precision would explain, by the wrong side and that precision.
+        self._imprecise: dict[tuple[Side, Precision], dict[Region, Suspect]] = {}
+        self._room = _KEPT_BYTES
+
+    def __bool__(self) -> bool:
+        return bool(self._by_region or self._imprecise)
+
+    def all(self) -> list[Suspect]:
+        """Returns every suspect."""
+        return [*self._by_region.values(), *(x for alike in self._imprecise.values() for x in alike.values())]
+
+    def add(self, suspect: Suspect) -> None:
+        """Takes a suspect whose inputs, if it has any, will last."""
+        self._by_region.setdefault(suspect.region, suspect)
+
+    def add_region(
+        self,
+        region: Region,
+        inputs: Mapping[str, Value],
+        symptom: Symptom,
+        sample: int,
+        lower_precision: Precision | None,
+    ) -> None:
+        """Takes a region that has just failed, and copies its inputs, which last only while it runs."""
+        if lower_precision is None:
+            if region not in self._by_region:
+                self.add(Suspect(region, self._copied(inputs), symptom, sample))
+            return
+        alike = self._imprecise.setdefault((symptom.wrong_side, lower_precision), {})
+        if region not in alike:  # only the first is shrunk
+            alike[region] = Suspect(region, None if alike else self._copied(inputs), symptom, sample)
+
+    def findings(self, explainer: Explainer | None) -> list[Finding]:
+        """Returns the findings. Without an explainer, as after an interrupt, nothing is shrunk."""
+
+        def explain(suspects: list[Suspect]) -> list[Finding]:
+            return explainer.explain(suspects) if explainer else [each.finding() for each in suspects]
+
+        # A backend that computes in lower precision does so all over. In one place, it is a fault of that op.
+        widespread = {key: list(alike.values()) for key, alike in self._imprecise.items() if len(alike) > 1}
+        lone = {
+            region: x for alike in self._imprecise.values() if len(alike) == 1 for region, x in alike.items()
+        }
+        findings = explain(
+            [*self._by_region.values(), *(x for x in lone.values() if x.region not in self._by_region)]
+        )
+        for (side, precision), alike in widespread.items():
+            findings.append(_precision_finding(explain(alike[:1])[0], alike[1:], side, precision))
+        return findings
+
+    def _copied(self, inputs: Mapping[str, Value]) -> Mapping[str, Value] | None:
+        size = sum(getattr(array, "nbytes", 0) for array in inputs.values())
+        if size > self._room:
+            return None
+        self._room -= size
+        return copy.deepcopy(inputs)
+
+
+def _precision_finding(first: Finding, others: list[Suspect], side: Side, precision: Precision) -> Finding:
+    places = [first.nodes, *(suspect.region.node_names for suspect in others)]
+    remark = f"if that is intended, add declare={precision} to the backend, and the bounds will follow"
+    return replace(
+        first,
+        nodes=list(dict.fromkeys(name for place in places for name in place)),
+        places=places,
+        cause=f"the {side} computes float32 in {precision} without declaring it",
+        remarks=[*first.remarks, remark],
+    )

@@ -1,0 +1,62 @@
+"""Holds a conversion's end-to-end error to --max-error, and keeps what the search for a remedy needs."""
+
+import math
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
+
+from onnxcheck.findings import Remedy, Symptom
+from onnxcheck.jobs.compare.remedy import Hybrid, Names, find_remedy, names_to_keep, vetted
+from onnxcheck.jobs.compare.sample import AlignedSample
+from onnxcheck.jobs.compare.sites import JudgedSite
+from onnxcheck.jobs.settings import Settings
+
+
+class _Measured(NamedTuple):
+    error: float  # of the worst output
+    number: int
+    hybrid: Hybrid
+
+
+class Budget:
+    """The error that the user accepts, and the samples that were measured against it."""
+
+    def __init__(self, max_error: float) -> None:
+        self._max_error = max_error
+        self._samples: list[_Measured] = []  # the worst first
+        self._impacts: dict[Names, float] = {}
+
+    @property
+    def worst_sample(self) -> int:
+        """The number of the sample with the largest error."""
+        return self._samples[0].number
+
+    def add_sample(
+        self, aligned: AlignedSample, judged: Sequence[JudgedSite], error: float, number: int
+    ) -> None:
+        """Takes a sample whose worst output has this error."""
+        self._samples.append(_Measured(error, number, Hybrid(aligned)))
+        self._samples.sort(key=lambda sample: -sample.error)
+        for each in judged:
+            if each.impact is not None and each.site.narrowed:
+                names = names_to_keep(each.site)
+                self._impacts[names] = max(self._impacts.get(names, 0.0), each.impact)
+
+    def symptom(self, errors: Mapping[str, float]) -> Symptom | None:
+        """Returns the symptom of the worst of these outputs, if it is over the budget."""
+        name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+        if error <= self._max_error:
+            return None
+        finite = error if math.isfinite(error) else None
+        size = "another shape, NaN or infinities" if finite is None else f"a relative error of {error:.2g}"
+        message = f"{name!r} has {size}, above --max-error {self._max_error:g}"
+        return Symptom(
+            kind="value", wrong_side="candidate", message=message, output=name, relative_error=finite
+        )
+
+    def remedy(self, node_names: Set[str], settings: Settings) -> tuple[Remedy | None, str]:
+        """Returns nodes to keep in float, and what the user must know. `node_names` are the original's own."""
+        if not self._impacts:
+            return None, ""
+        hybrids = [sample.hybrid for sample in self._samples]
+        found = find_remedy(hybrids, self._impacts, self._max_error, lambda: settings.tell("remedy"))
+        return vetted(found, hybrids[0], node_names)

@@ -1,0 +1,93 @@
+"""Has every site of one sample judged, and measures the impacts that the judgements and the ranking need."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+
+import onnx_ir as ir
+
+from onnxcheck import thresholds
+from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.backends.pair import Pair
+from onnxcheck.jobs.compare.impact import ImpactMeter
+from onnxcheck.jobs.compare.sample import AlignedSample
+from onnxcheck.jobs.settings import Settings
+from onnxcheck.judge import quantization
+from onnxcheck.judge.closeness import rounds
+from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.quantization import Fit
+from onnxcheck.judge.site import is_reduced, judge_site, weigh
+from onnxcheck.numerics.distance import distance
+
+
+@dataclass(frozen=True)
+class JudgedSite:
+    """A site, and all that one sample has shown of it."""
+
+    value: ir.Value  # the converted tensor in which it ends
+    site: Site
+    judgement: Judgement
+    fits: list[Fit]
+    impact: float | None  # None if it was not measured
+    is_unranked: bool = False  # it adds error, but too little to be among those whose impact is measured
+
+
+def judge_sites(aligned: AlignedSample, pair: Pair, policy: Policy, settings: Settings) -> list[JudgedSite]:
+    """Returns the sites in the converted model's order. With --fail-fast, they end at the first that fails."""
+    alignment = aligned.alignment
+    fits, judgements = dict[Site, list[Fit]](), dict[Site, Judgement]()
+    for site in alignment.sites.values():
+        fits[site] = quantization.fits(alignment, site) if is_reduced(site, policy) else []
+        judgements[site] = judge_site(alignment, site, policy, fits[site])
+        if settings.fail_fast and judgements[site].symptom and not is_reduced(site, policy):
+            break
+
+    # Every site that is wrong gets its impact, however many others there are.
+    stand_ins = _stand_ins(alignment, list(judgements))
+    wrong = {x for site, judgement in judgements.items() if judgement.symptom for x in stand_ins[site]}
+    measurable = [site for site in judgements if stand_ins[site] == [site]]
+    lossy = [site for site in measurable if site not in wrong and _adds_error(alignment, site)]
+    lossy.sort(key=lambda site: -site.error)
+    ranked, unranked = lossy[: thresholds.MAX_RANKED_SITES], set(lossy[thresholds.MAX_RANKED_SITES :])
+    meter = ImpactMeter(alignment, aligned.meter, pair, partial(settings.tell, "impacts"))
+    impacts = meter.of_errors([*(site for site in measurable if site in wrong), *ranked])
+    of_zero_signs = meter.of_zero_signs([site for site in measurable if judgements[site].zero_sign])
+
+    judged = []
+    for value, site in list(alignment.sites.items())[: len(judgements)]:
+        impact = max((impacts[x] for x in stand_ins[site] if x in impacts), default=None)
+        judgement = weigh(judgements[site], site, policy, impact, of_zero_signs.get(site))
+        judged.append(JudgedSite(value, site, judgement, fits[site], impacts.get(site), site in unranked))
+        if settings.fail_fast and judgement.symptom and not judgement.provisional:
+            break
+    return judged
+
+
+def _stand_ins(alignment: Alignment, sites: list[Site]) -> dict[Site, list[Site]]:
+    """Returns for each site those whose impact counts for it: itself, or in a loop's body, the loop's results.
+
+    The list is empty if there is no result to carry to the outputs.
+    """
+    loops = alignment.original.graph.loops
+    ending_in: dict[ir.Node, list[Site]] = defaultdict(list)
+    for site in sites:
+        ending_in[site.original.nodes[-1]].append(site)
+    found = {}
+    for site in sites:
+        loop = loops.get(site.original.nodes[-1])
+        carriers = ending_in[loop] if loop else [site]
+        found[site] = [] if any(each.failure for each in carriers) else carriers
+    return found
+
+
+def _adds_error(alignment: Alignment, site: Site) -> bool:
+    """Tells whether a site loses precision of its own. One that only moves already rounded values does not."""
+    if not site.narrowed or not site.error:
+        return False
+    if not site.converted.inputs or site.error == math.inf or rounds(site.original, site.original.outputs[0]):
+        return True
+    if alignment.twins[site.converted.inputs[0]].view.is_plain:
+        return True
+    expected, actual = alignment.results(site)
+    return distance(site.view.decode(site.view.encode(expected)), actual) > 0

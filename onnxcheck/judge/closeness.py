@@ -1,0 +1,124 @@
+"""Tells without the oracle whether two results are as close as those of healthy runtimes.
+
+This is a rule of thumb. It decides only where there are no bounds: for an op that the oracle lacks, and for a
+site that is not aligned. It measures each element against its own size plus a typical one, as suits a sum, and
+so does not see what happens to elements far below that.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck import thresholds
+from onnxcheck.graph.region import Region, subgraphs
+from onnxcheck.judge.judgement import Policy
+from onnxcheck.numerics.distance import error_chunks, inner, l2, pairs, same_bytes, working_type
+from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.numerics.precision import unit_roundoff
+from onnxcheck.oracle.evaluate import Value
+
+_SAMPLE = 1024  # elements from which a typical size is taken
+# A vendor's op is known to us by its name alone, such as FusedConv or MatMulNBits.
+_PRODUCT_WORDS = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
+_NEVER_ROUNDING = {
+    "Abs", "Cast", "CastLike", "Ceil", "CenterCropPad", "Clip", "Compress", "Concat", "ConcatFromSequence",
+    "Constant", "ConstantOfShape", "DepthToSpace", "Dropout", "Expand", "EyeLike", "Flatten", "Floor",
+    "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "Identity", "Max", "MaxPool", "MaxUnpool", "Min",
+    "Neg", "OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Round",
+    "SequenceAt", "SequenceConstruct", "SequenceErase", "SequenceInsert", "Shape", "Sign", "Size", "Slice",
+    "SpaceToDepth", "Split", "SplitToSequence", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unique",
+    "Unsqueeze", "Where",
+}  # fmt: skip
+
+
+class Differences(NamedTuple):
+    """How two tensors differ, in units of rounding of each element's size plus the typical size."""
+
+    worst: float
+    rms: float
+    bias: float  # the mean, signed away from zero: what a wrong factor shows and noise does not
+
+
+def differ_by_rounding(
+    region: Region, output: ir.Value, expected: Value, actual: Value, policy: Policy
+) -> bool:
+    """Tells whether two sides' results for one output differ by no more than rounding usually does."""
+    op_types = set(_op_types_behind(region, output))
+    multiplies = any(word in op_type for op_type in op_types for word in _PRODUCT_WORDS)
+    for one, other in pairs(expected, actual):
+        if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        if not is_float(one.dtype) or one.dtype.itemsize == 1 or op_types <= _NEVER_ROUNDING:
+            is_close = same_bytes(one, other) or np.array_equal(one, other, equal_nan=is_float(one.dtype))
+        else:
+            unit = policy.unit(one.dtype) if one.dtype == np.float32 else unit_roundoff(one.dtype)
+            is_close = _is_within(measure(one, other, unit), _limits(unit, multiplies), one.size)
+        if not is_close:
+            return False
+    return True
+
+
+def rounds(region: Region, output: ir.Value) -> bool:
+    """Tells whether arithmetic has a part in an output, which else is only copied together."""
+    return not _NEVER_ROUNDING.issuperset(_op_types_behind(region, output))
+
+
+@np.errstate(all="ignore")
+def measure(expected: Array, actual: Array, unit: float) -> Differences:
+    """Measures how two float tensors differ."""
+    floor = max(_typical_size(expected), float(np.finfo(working_type(expected)).smallest_normal))
+    worst = squares = bias = 0.0
+    for values, errors in error_chunks(expected, actual):
+        scale = np.abs(values)
+        scale += floor
+        errors /= scale
+        worst = max(worst, float(errors.max(initial=0)), -float(errors.min(initial=0)))
+        squares += inner(errors, errors)
+        bias += inner(errors, np.divide(values, scale, out=scale))
+    count = max(expected.size, 1)
+    return Differences(worst / unit, math.sqrt(squares / count) / unit, abs(bias) / count / unit)
+
+
+def _limits(unit: float, multiplies: bool) -> Differences:
+    if unit > unit_roundoff(np.float32):
+        return Differences(*thresholds.CLOSE_IN_NARROW_TYPES)
+    return Differences(*(thresholds.CLOSE_AFTER_PRODUCTS if multiplies else thresholds.CLOSE_OTHERWISE))
+
+
+def _is_within(found: Differences, limits: Differences, count: int) -> bool:
+    chance = thresholds.BIAS_CHANCE * found.rms / math.sqrt(max(count, 1))
+    alone = max(2, thresholds.LONE_ERROR_SHARE * limits.worst)  # an ulp is up to 2 units
+    among_noise = alone + thresholds.WORST_OVER_RMS * found.rms
+    return (
+        found.worst <= min(limits.worst, among_noise)
+        and found.rms <= limits.rms
+        and found.bias <= limits.bias + chance
+    )
+
+
+def _typical_size(array: Array) -> float:
+    """Returns the rms of a sample, kept from growing with a few huge elements or with an attention mask."""
+    if not array.size:
+        return 0.0
+    sample = array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLE)].astype(np.float64)
+    sizes = np.abs(sample[(sample != 0) & (sample > thresholds.MASKED_BELOW) & (sample < np.inf)])
+    if not sizes.size:
+        return 0.0
+    return min(l2(sizes) / math.sqrt(sizes.size), thresholds.TYPICAL_SIZE_MEDIANS * float(np.median(sizes)))
+
+
+def _op_types_behind(region: Region, output: ir.Value) -> Iterator[str]:
+    """Yields the op types that an output comes from, but for those that only give a shape or a condition."""
+    wanted = {output}
+    for node in reversed(region.nodes):
+        if wanted.isdisjoint(node.outputs):
+            continue
+        yield node.op_type
+        yield from (inner_node.op_type for graph in subgraphs(node) for inner_node in graph)
+        only_copies = node.op_type in _NEVER_ROUNDING and node.op_type not in ("Cast", "CastLike")
+        for value in filter(None, node.inputs):
+            if not (only_copies and value.dtype and not value.dtype.is_floating_point()):
+                wanted.add(value)
