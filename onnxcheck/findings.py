@@ -72,7 +72,7 @@ class Finding(Symptom, frozen=True, kw_only=True):
     places: list[list[str]] = []  # the same, place by place; the symptom is that of the first
     op_types: list[str] = []  # of the first place
     sample: int = 0
-    optimizers: list[str] = []  # passes whose disabling cures the fault; `workaround` has a sufficient set
+    optimizers: list[str] = []  # passes whose disabling removes the fault; `workaround` has a sufficient set
     cause: str = ""
     condition: str = ""  # of `conformance`: what sets the failing cases apart from those that pass
     workaround: dict[str, str] = {}  # "python" and "backend"; present only when it was run and worked

@@ -37,7 +37,7 @@ CLOSE_AFTER_PRODUCTS = (300, 10, 0.5)
 CLOSE_OTHERWISE = (32, 3, 1)
 
 # The same in a narrower type, whose sums are kept in float32.
-# Measured by benchmarks/thresholds.py.
+# Tuned.
 CLOSE_IN_NARROW_TYPES = (4, 0.6, 0.15)
 
 # The worst element may be this many times the rms. After a Relu, healthy runtimes come near that.

@@ -61,7 +61,11 @@ def shape(add, y, size):
     return add("Concat", y, y, axis=0)
 
 
-DAMAGE = {function.__name__: function for function in (scale, element, peak, float16, truncate, nan, shape)}
+def unsigned_zero(add, y, size):
+    return add("Where", add("Equal", y, np.float32(0)), add("Abs", y), y)
+
+
+DAMAGE = {x.__name__: x for x in (scale, element, peak, float16, truncate, nan, shape, unsigned_zero)}
 
 
 def drift(y):

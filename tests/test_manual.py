@@ -5,11 +5,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from helpers import ROOT, cli, live_case
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from onnxcheck.findings import CaseStatus, Status
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -23,8 +26,9 @@ def blocks(page, language):
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, tmp_path):
-    if "--workaround" in page.read_text():
-        live_case("layernorm-fourth-power")
+    for words, fault in (("--workaround", "layernorm-fourth-power"), ("Where", "where-negative-zero")):
+        if words in "".join(blocks(page, "sh")):
+            live_case(fault)
     (tmp_path / "models").symlink_to(ROOT / "models")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     commands = [[sys.executable, "-c", code] for code in blocks(page, "python")]
@@ -34,8 +38,9 @@ def test_the_examples_run(page, tmp_path):
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
         )
-        found_a_fault = done.returncode == 1 and "\nfail: " in done.stdout
-        assert done.returncode == 0 or found_a_fault, f"{command[-1]}\n{done.stdout}\n{done.stderr}"
+        wanted = int(command[-1].endswith("# exits with 1"))
+        assert done.returncode == wanted, f"{command[-1]}\n{done.stdout}\n{done.stderr}"
+        assert "Traceback" not in done.stderr
 
 
 def test_the_finding_in_the_readme_is_what_its_command_prints():
@@ -56,3 +61,19 @@ def test_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 30
+    assert [name for name in named if not (ROOT / "onnxcheck" / name).is_file()] == []
+
+
+def test_every_kind_of_note_and_every_status_is_explained():
+    code = "".join(path.read_text() for path in (ROOT / "onnxcheck").rglob("*.py"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("reports.md", "conformance.md"))
+    words = {*re.findall(r'Note\(\s*kind="([\w-]+)"', code), *get_args(Status), *get_args(CaseStatus)}
+    assert len(words) > 25
+    assert [
+        word for word in words if not re.search(rf"^\| (`\w+`, )?`{word}`.* \|.* \|.*\|$", manual, re.M)
+    ] == []

@@ -7,6 +7,7 @@
 | a site of `compare` | `site`, then `values` or `quantization` |
 | a case of `conformance` | `case`, then `values` |
 | the model run uncut | `whole_model`, with `spread` and `threads` |
+| the outputs of a conversion | `outputs` |
 | one side's values | `screen` if that is enough, and else `against_oracle` with `noise` |
 
 All but `verdict` answer with a `Judgement`. Their numbers are in `onnxcheck.thresholds`.

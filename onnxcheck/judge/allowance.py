@@ -56,11 +56,10 @@ class Estimator:
 
 def _total(*parts: Allowance | None) -> Allowance | None:
     """Adds up errors. Bounds add as they are, and independent noise in squares."""
-    first, *others = [part for part in parts if part] or [None]
-    for other in others:
-        assert first and other
-        first = Allowance(first.worst + other.worst, first.noise + other.noise)
-    return first
+    total = None
+    for part in filter(None, parts):
+        total = Allowance(total.worst + part.worst, total.noise + part.noise) if total else part
+    return total
 
 
 def _rounding(size: Array | None, units: float) -> Allowance | None:
@@ -82,7 +81,7 @@ def _of_sum(terms: int, size: Array, spread: Array) -> Allowance:
 
 def _product(estimator: Estimator, node: ir.Node) -> Allowance | None:
     """Gets the norm of each sum's terms from one run of the op on its squared operands."""
-    if any(node.attributes.get_float(factor, 1.0) != 1 for factor in ("alpha", "beta")):
+    if any(node.attributes.get_float(factor, 1) != 1 for factor in ("alpha", "beta")):
         return None
     first, second = (estimator.tensors.value(value) for value in node.inputs[:2])
     if node.op_type == "Conv":

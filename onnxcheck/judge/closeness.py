@@ -46,19 +46,24 @@ def differ_by_rounding(
     region: Region, output: ir.Value, expected: Value, actual: Value, policy: Policy
 ) -> bool:
     """Tells whether two sides' results for one output differ by no more than rounding usually does."""
-    op_types = set(_op_types_behind(region, output))
-    multiplies = any(word in op_type for op_type in op_types for word in _PRODUCT_WORDS)
     for one, other in pairs(expected, actual):
         if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
             return False
-        if not is_float(one.dtype) or one.dtype.itemsize == 1 or op_types <= _NEVER_ROUNDING:
+        if not is_float(one.dtype) or one.dtype.itemsize == 1 or not rounds(region, output):
             is_close = same_bytes(one, other) or np.array_equal(one, other, equal_nan=is_float(one.dtype))
         else:
             unit = policy.unit(one.dtype) if one.dtype == np.float32 else unit_roundoff(one.dtype)
-            is_close = _is_within(measure(one, other, unit), _limits(unit, multiplies), one.size)
+            is_close = _is_within(
+                measure(one, other, unit), _limits(unit, multiplies(region, output)), one.size
+            )
         if not is_close:
             return False
     return True
+
+
+def multiplies(region: Region, output: ir.Value) -> bool:
+    """Tells whether a dot product has a part in an output."""
+    return any(word in op_type for op_type in _op_types_behind(region, output) for word in _PRODUCT_WORDS)
 
 
 def rounds(region: Region, output: ir.Value) -> bool:

@@ -1,11 +1,13 @@
-"""Judges what the outputs of a conversion show at a glance: that they are blank, or have turned non-finite."""
+"""Judges the outputs of a conversion as they are: blank, newly non-finite, or too far from the original's."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
+from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
-from onnxcheck.findings import Symptom
+from onnxcheck.findings import Note, Symptom
 from onnxcheck.judge.judgement import Judgement
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.numerics.distance import pairs
@@ -32,3 +34,22 @@ def judge_special_values(right: Mapping[str, Value], got: Mapping[str, Value]) -
                 symptom = Symptom(kind="special", wrong_side="candidate", message=message, output=name)
                 return Judgement.failed(symptom, "the errors of earlier sites add up to this")
     return Judgement()
+
+
+def judge_end_to_end(errors: Mapping[str, float], max_error: float | None, *, narrowed: bool) -> Judgement:
+    """Holds the worst output's error to --max-error. Without that, a large one that narrow types explain is a note."""
+    name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+    if max_error is None and narrowed and error > thresholds.LARGE_CONVERSION_ERROR:
+        message = (
+            "the narrower types explain each site's error, but together they change the outputs much; "
+            "--max-error finds nodes to keep in float"
+        )
+        return Judgement().noting(Note(kind="accuracy", message=message))
+    if max_error is None or error <= max_error:
+        return Judgement()
+    finite = error if math.isfinite(error) else None
+    size = "another shape, NaN or infinities" if finite is None else f"a relative error of {error:.2g}"
+    message = f"{name!r} has {size}, above --max-error {max_error:g}"
+    return Judgement.failed(
+        Symptom(kind="value", wrong_side="candidate", message=message, output=name, relative_error=finite)
+    )

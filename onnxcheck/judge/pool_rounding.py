@@ -52,9 +52,8 @@ def _rules(pool: Averages, got: Value) -> Iterator[str]:
         either = rule(shifted, pool.cells), rule(pool.sums, pool.cells) + pool.zero
         if any(((codes.clip(*limits) == got) | pool.disputed).all() for codes in either):
             yield name
-    if (
-        (np.abs((shifted / pool.cells).clip(*limits) - got) < 0.5 + thresholds.POOL_TIE_CODES) | pool.disputed
-    ).all():
+    beyond_half = np.abs((shifted / pool.cells).clip(*limits) - got) - 0.5
+    if ((beyond_half < thresholds.POOL_TIE_CODES) | pool.disputed).all():
         yield "rounds to nearest, with ties left to float32 noise"
 
 

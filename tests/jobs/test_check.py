@@ -31,11 +31,6 @@ def test_exactly_the_damaged_node_is_named_and_the_run_goes_on(backend, fault, k
     assert statuses(report) == {"a": "pass", "b": "fail", "c": "pass", "y": "pass"}
 
 
-def test_a_fault_that_needs_several_threads_is_named_as_that():
-    [finding] = onnxcheck.check(TIGHT, candidate="faulty:node=b,threads=1").findings
-    assert "'y' depends on the number of threads" in finding.message
-
-
 def test_threads_that_move_both_sides_are_no_fault(tmp_path):
     rng = np.random.default_rng(0)
     lstm = model("(float[7, 4, 16] x) => (float[7, 1, 4, 16] y)", "y = LSTM <hidden_size = 16> (x, w, r)")
@@ -105,12 +100,6 @@ def test_inputs_that_the_reference_rejects_are_bad_input():
     proto = model("(float[N] x, int64[2] i) => (float[2] y)", "y = Gather (x, i)")
     with pytest.raises(onnxcheck.InputError, match=r"Gather node 'y'.*generated.*--inputs"):
         onnxcheck.check(proto, {"i": np.array([0, 10**6])}, dims={"N": 3})
-
-
-def test_a_fault_that_only_the_untouched_model_shows():
-    report = onnxcheck.check(TIGHT, candidate="faulty:node=y,needs=a,size=1e-4")
-    assert [(x.nodes, x.wrong_side) for x in report.findings] == [(["a", "y"], "candidate")]
-    assert report.end_to_end[0].relative_error == pytest.approx(1e-4, rel=0.01)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -43,7 +43,8 @@ STEPS = [
 ENDINGS = [
     "y = ReduceMean({x}, last)",
     "yu = Unsqueeze({x}, first) y = GlobalAveragePool(yu)",
-    "yu = Unsqueeze({x}, first) yc = Conv(yu, mixing) yn = BatchNormalization(yc, gain, shift, mean, variance) y = Relu(yn)",
+    """yu = Unsqueeze({x}, first) yc = Conv(yu, mixing)
+       yn = BatchNormalization(yc, gain, shift, mean, variance) y = Relu(yn)""",
 ]
 
 

@@ -1,10 +1,9 @@
-"""Holds a conversion's end-to-end error to --max-error, and keeps what the search for a remedy needs."""
+"""Keeps what the search for a remedy needs of each sample, in case --max-error turns out to be exceeded."""
 
-import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from onnxcheck.findings import Remedy, Symptom
+from onnxcheck.findings import Remedy
 from onnxcheck.jobs.compare.remedy import Hybrid, Names, find_remedy, names_to_keep, vetted
 from onnxcheck.jobs.compare.sample import AlignedSample
 from onnxcheck.jobs.compare.sites import JudgedSite
@@ -40,18 +39,6 @@ class Budget:
             if each.impact is not None and each.site.narrowed:
                 names = names_to_keep(each.site)
                 self._impacts[names] = max(self._impacts.get(names, 0.0), each.impact)
-
-    def symptom(self, errors: Mapping[str, float]) -> Symptom | None:
-        """Returns the symptom of the worst of these outputs, if it is over the budget."""
-        name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
-        if error <= self._max_error:
-            return None
-        finite = error if math.isfinite(error) else None
-        size = "another shape, NaN or infinities" if finite is None else f"a relative error of {error:.2g}"
-        message = f"{name!r} has {size}, above --max-error {self._max_error:g}"
-        return Symptom(
-            kind="value", wrong_side="candidate", message=message, output=name, relative_error=finite
-        )
 
     def remedy(self, node_names: Set[str], settings: Settings) -> tuple[Remedy | None, str]:
         """Returns nodes to keep in float, and what the user must know. `node_names` are the original's own."""

@@ -11,7 +11,6 @@ After the last sample, the end-to-end error is held to --max-error, and a remedy
 
 from collections.abc import Sequence
 
-from onnxcheck import thresholds
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.backends.pair import Pair
@@ -31,6 +30,7 @@ from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import EndToEnd, model_report
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.outputs import judge_end_to_end
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 
 
@@ -67,7 +67,7 @@ class CompareRunner:
                 self._settings.tell("samples", number, len(samples))
                 self._compare_on(sample, number)
                 self._finished += 1
-            self._hold_to_budget()
+            self._judge_end_to_end()
         except KeyboardInterrupt:
             self._ledger.leave_out(INTERRUPTED)
             raise Interrupted(self._report(samples, started)) from None
@@ -138,29 +138,23 @@ class CompareRunner:
                     f"the inputs {listed(guessed.values())} do not match in their order"
                 )
 
-    def _hold_to_budget(self) -> None:
+    def _judge_end_to_end(self) -> None:
         ranking = self._results.ranking()
-        if self._budget is None:
-            self._note_large_error(narrowed=any(site.precision for site in ranking))
-            return
-        symptom = self._budget.symptom(self._end_to_end.errors)
-        if symptom is None:
+        # Only then is it the narrower types that explain the error.
+        only_narrowed = any(site.precision for site in ranking) and not self._results.findings()
+        judgement = judge_end_to_end(self._end_to_end.errors, self._goal.max_error, narrowed=only_narrowed)
+        for note in judgement.notes:
+            self._ledger.note(note)
+        if not (judgement.symptom and self._budget):
             return
         cause, nodes = ("this site has the largest impact", ranking[0].nodes) if ranking else ("", None)
-        self._results.blame(symptom, symptom.output, cause, nodes, self._budget.worst_sample)
+        self._results.blame(
+            judgement.symptom, judgement.symptom.output, cause, nodes, self._budget.worst_sample
+        )
         if not self._settings.fail_fast:
             self._remedy, caveat = self._budget.remedy(self._original.node_names, self._settings)
             if caveat:
                 self._ledger.note(Note(kind="remedy", message=caveat))
-
-    def _note_large_error(self, *, narrowed: bool) -> None:
-        error = max(self._end_to_end.errors.values(), default=0.0)
-        if narrowed and error > thresholds.LARGE_CONVERSION_ERROR and not self._results.findings():
-            message = (
-                "the narrower types explain each site's error, but together they change the outputs much; "
-                "--max-error finds nodes to keep in float"
-            )
-            self._ledger.note(Note(kind="accuracy", message=message))
 
     def _report(self, samples: Sequence[Sample], started: float) -> Report:
         report = model_report(
