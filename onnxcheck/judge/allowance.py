@@ -155,8 +155,7 @@ def _batch_normalization(estimator: Estimator, node: ir.Node) -> Allowance | Non
     gain, mean, _ = estimator.tensors.channel_terms(node)
     centred = _total(inherited, _rounding(np.abs(mean), thresholds.SCREEN_ADDITION_UNITS))
     assert centred
-    # The reference rounds twice at the size of the bias: when it folds the mean in, and when it adds.
-    own = _rounding(estimator.tensors.size(node), thresholds.SCREEN_ADDITION_UNITS - 1)
+    own = _rounding(estimator.tensors.size(node), thresholds.SCREEN_ADDITION_UNITS)
     return _total(centred.scaled(gain), own)
 
 

@@ -132,3 +132,14 @@ def test_a_stored_report_of_format_1_opens_whole():
     assert report.findings[0].optimizers == stored["findings"][0]["optimizers"] == ["LayerNormFusionL1"]
     assert all(hasattr(report, key) for key in stored)
     assert all(hasattr(report.findings[0], key) for key in stored["findings"][0])
+
+
+def test_a_plugin_can_use_what_start_up_defers(tmp_path):
+    (plugin := tmp_path / "symbolic.py").write_text(
+        "import onnx_ir, sys\n"
+        "assert 'sympy.core' not in sys.modules\n"
+        "assert (onnx_ir.SymbolicDim('n') * 2).evaluate({'n': 3}) == 6\n"
+        "from sympy.abc import x\n"
+    )
+    done = cli("check", ROOT / "models/tiny_cnn.onnxtxt", "--plugin", plugin)
+    assert done.returncode == 0, done.stderr

@@ -135,7 +135,9 @@ def batch_normalization(
     scale, bias, mean, variance = (_by_channel(x, each) for each in (scale, bias, mean, variance))
     if not training_mode:
         factor = mul(retyped(scale, x.dtype), inverse_root(retyped(variance, x.dtype), epsilon))
-        return (add(mul(sub(x, retyped(mean, x.dtype)), factor), retyped(bias, x.dtype)),)
+        result = add(mul(sub(x, retyped(mean, x.dtype)), factor), retyped(bias, x.dtype))
+        # Folding the mean into the bias is one more rounding at the result's size than an Add has.
+        return (rounded(result) if current().lenient else result,)
 
     def running(old: Interval, new: Interval) -> Interval:
         kept = parameter(momentum, old)
