@@ -33,8 +33,8 @@ ZERO_SIGN_MAX_ELEMENTS = 2**16
 CLOSE_AFTER_PRODUCTS = (300, 10, 0.5)
 
 # The same without a dot product.
-# Measured by benchmarks/thresholds.py.
-CLOSE_OTHERWISE = (32, 3, 1)
+# Measured by benchmarks/thresholds.py: likewise.
+CLOSE_OTHERWISE = (40, 10, 1)
 
 # The same in a narrower type, whose sums are kept in float32.
 # Tuned.
@@ -166,9 +166,9 @@ WHOLE_MODEL_AMPLIFICATION = 4
 # Tuned: well below the 168 units of float32 that a fault of 1e-5 is.
 WHOLE_MODEL_MAX_FLOOR_UNITS = 64
 
-# Faults that were found may act differently in the whole model. Their effect counts as noise of this amplitude.
-# Derived: with the margin, that allows twice their effect.
-KNOWN_FAULT_AMPLITUDE = WHOLE_MODEL_MARGIN / 2
+# Faults that were found, and conversions, may act this many times as strongly in the whole model as in a replay.
+# Tuned.
+KNOWN_DIFFERENCE_FACTOR = 2
 
 # An output that rounding may move this far proves little, and gets a `sensitive` note.
 # Tuned.
@@ -309,15 +309,15 @@ FACTOR_MAX_REMAINDER = 0.25
 # --- The bound of a sum: numerics/summation.py
 
 # Adding K terms one at a time, the least accurate order in use, errs by sqrt(K) times this share of their norm.
-# Measured by benchmarks/thresholds.py: a deviation of 0.29, which a uniform draw of this half-width has.
+# Measured by benchmarks/thresholds.py: the half-width of a uniform draw with the same deviation, to one digit.
 SUM_NOISE_OF_NORM = 0.5
 
 # Terms of one sign add sqrt(K) times this share of the result.
-# Measured by benchmarks/thresholds.py: a deviation of up to 0.23, likewise.
+# Measured by benchmarks/thresholds.py: likewise.
 SUM_NOISE_OF_RESULT = 0.4
 
 # The bound is this many times that half-width.
-# Derived: 8.7 standard deviations, which chance does not reach in any tensor that fits into memory.
+# Derived: about 8 standard deviations, which chance does not reach in any tensor that fits into memory.
 SUM_BOUND_WIDTHS = 5
 
 # It also allows this many units of the sum of the terms' sizes, for a few large terms.

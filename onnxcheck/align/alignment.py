@@ -106,14 +106,14 @@ class Alignment:
             if original in site.original.inputs and view.alters(self.original[original])
         }
 
-    def had_altered_inputs(self, site: Site) -> bool:
-        """Tells whether the site's expected result comes from altered inputs, and so is not the trace's."""
+    def was_rerun(self, site: Site) -> bool:
+        """Tells whether the original's nodes ran again for this site, so that its expected result is not the trace's."""
         return site in self.original.store
 
     def results(self, site: Site) -> tuple[Value, Value]:
         """Returns the original's result and the converted one's, both in the original's type and layout."""
         [output], [value] = site.original.outputs, site.converted.outputs
-        expected = self.original.store[site] if self.had_altered_inputs(site) else self.original[output]
+        expected = self.original.store[site] if self.was_rerun(site) else self.original[output]
         return expected, expected if site.copied else site.view.decode(self.computed(value))
 
     def drift(self, value: ir.Value) -> float:

@@ -97,18 +97,18 @@ class _Recorder:
             self._borrow(node, self._lender)
 
     def _run_waiting(self) -> None:
-        """Runs the waiting nodes as a segment. If that fails, it runs them one by one to find the culprit."""
+        """Runs the waiting nodes in one session. If that fails, it runs them one by one to find the culprit."""
         nodes, self._waiting, self._waiting_bytes = self._waiting, [], 0
         if not nodes:
             return
         self._trace.segments.append(nodes)
         if self._trace.breakdown:
             return
-        failure = self._run(nodes)
-        for node in nodes if failure else ():
-            own_failure = failure if len(nodes) == 1 else self._run([node])
-            if own_failure:
-                self._trace.breakdown = Breakdown(node, own_failure)
+        if len(nodes) > 1 and not self._run(nodes):
+            return
+        for node in nodes:
+            if failure := self._run([node]):
+                self._trace.breakdown = Breakdown(node, failure)
                 return
 
     def _run(self, nodes: list[ir.Node]) -> Failure | None:
@@ -139,7 +139,12 @@ class _Recorder:
             return
 
         def fits(own: ir.Value, lent: ir.Value) -> bool:
-            return own in trace and np.shape(trace[own]) == np.shape(lender[lent])
+            if own not in trace:
+                return False
+            data, other = trace[own], lender[lent]
+            return (
+                isinstance(data, np.ndarray) and isinstance(other, np.ndarray) and data.shape == other.shape
+            )
 
         source = max(free, key=lambda x: (fits(node.outputs[0], x.outputs[0]), x.name == node.name))
         for own, lent in zip(results(node), results(source), strict=False):

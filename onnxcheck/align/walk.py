@@ -20,6 +20,8 @@ from onnxcheck.align.twins import Clues, Guidance, TwinChooser
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.numerics.distance import distance
 
+_NARROW_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
 
 class _History(NamedTuple):
     """How a converted tensor came about since the last paired ones."""
@@ -137,12 +139,16 @@ class Walk:
             return replace(site, narrowed=narrowed, error=math.inf, failure=history.failure)
         expected = alignment.original[site.original.outputs[0]]
         altered = alignment.altered_inputs(site)
-        if altered:
+        # Within a segment, a runtime may hand a narrow result on in float32. What it recorded after that does not
+        # follow from the recorded inputs, which are all that the converted nodes get.
+        reads_narrow = any(x.dtype in _NARROW_FLOATS and x.producer() for x in site.original.inputs)
+        must_rerun = bool(altered) or reads_narrow
+        if must_rerun:
             inputs = {x: alignment.original[x] for x in site.original.inputs} | altered
             again = alignment.original.runner.run(site.original, inputs.__getitem__)
             expected = expected if isinstance(again, Failure) else again[0]
         error = distance(expected, site.view.decode(alignment.computed(value)))
         site = replace(site, narrowed=narrowed, error=error)
-        if altered:
+        if must_rerun:
             alignment.original.store[site] = expected
         return site

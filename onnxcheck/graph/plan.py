@@ -28,6 +28,12 @@ class Plan:
 
     model: ir.Model
     steps: list[Step]
+    selected: bool = False  # it was made with --nodes or --ops, even if those chose every region
+
+    @property
+    def asks_for_all(self) -> bool:
+        """Whether the whole model is to be checked. A stored plan shows a selection only by its skipped steps."""
+        return not self.selected and all(step.role != "skipped" for step in self.steps)
 
     def hosted(self) -> list[ir.Node]:
         inside = {node for step in self.steps for node in step.region.nodes}

@@ -20,10 +20,13 @@ _PRECEDENCE: tuple[Status, ...] = (
 
 
 class Ledger:
-    """The statuses, errors, notes and gaps of one `check` or `compare`. Nodes go by their names."""
+    """The statuses, errors, notes and gaps of one `check` or `compare`. Nodes go by their names.
 
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
+    Without `asks_for_all`, the user has selected the regions to check.
+    """
+
+    def __init__(self, loaded: Loaded, *, asks_for_all: bool = True) -> None:
+        self._loaded, self._asks_for_all = loaded, asks_for_all
         self._statuses: dict[str, tuple[Status, str]] = {}  # with the reason
         self._doubts: dict[str, Doubt] = {}
         self._proved: set[str] = set()  # passed at least once, and not vacuously
@@ -110,7 +113,10 @@ class Ledger:
 
     def decide(self, findings: Sequence[Finding]) -> Decision:
         """Returns the job's verdict."""
-        coverage = map(self._coverage_of, self._loaded.model.graph.all_nodes())
+        graph = self._loaded.model.graph
+        makers = filter(None, (value.producer() for value in graph.outputs))
+        has_real_output = any(node.name in self._proved for node in makers)
+        coverage = (self._coverage_of(node, has_real_output) for node in graph.all_nodes())
         return decide("node", coverage, self._doubts.values(), list(self._gaps), found=bool(findings))
 
     def _status_of(self, node: ir.Node) -> tuple[Status, str]:
@@ -118,9 +124,14 @@ class Ledger:
             return "constant", ""
         return self._statuses.get(name_of(node), ("unreached", ""))
 
-    def _coverage_of(self, node: ir.Node) -> Coverage:
+    def _coverage_of(self, node: ir.Node, has_real_output: bool) -> Coverage:
         status, _ = self._status_of(node)
-        return "vacuous" if status == "pass" and node.name not in self._proved else status
+        if status == "random" and not self._asks_for_all:
+            return "skipped"
+        if status != "pass" or node.name in self._proved:
+            return status
+        # Zeros beside real outputs, as of a mask without padding, are like a branch that was not taken.
+        return "unreached" if has_real_output else "vacuous"
 
 
 def _rank(status: Status) -> int:

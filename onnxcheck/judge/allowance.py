@@ -211,7 +211,8 @@ def _leaky_relu(estimator: Estimator, node: ir.Node) -> Allowance | None:
 def _movement(estimator: Estimator, node: ir.Node) -> Allowance | None:
     shape = estimator.tensors.value(node.inputs[0]).shape
     inherited = estimator.allowance(node.inputs[0])
-    if inherited is None:
+    # An estimate that was worked back through a broadcast can be larger than its tensor.
+    if inherited is None or any(np.broadcast_shapes(each.shape, shape) != shape for each in inherited):
         return None
     return Allowance(
         *(estimator.tensors.applied(node, {node.inputs[0]: np.broadcast_to(x, shape)}) for x in inherited)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from onnxcheck import thresholds
 from onnxcheck.backends.pair import Pair
 from onnxcheck.findings import Note, Symptom
 from onnxcheck.numerics.precision import Precision, unit_roundoff
@@ -32,6 +33,12 @@ class Policy:
     def has_tolerances(self) -> bool:
         """Whether the user gave --atol or --rtol."""
         return self.atol is not None or self.rtol is not None
+
+    @property
+    def tolerances(self) -> tuple[float, float]:
+        """The values of --atol and --rtol, with the default for one that was not given."""
+        atol, rtol = (thresholds.DEFAULT_TOLERANCE if x is None else x for x in (self.atol, self.rtol))
+        return atol, rtol
 
     @property
     def coarser(self) -> Precision:

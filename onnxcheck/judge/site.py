@@ -56,6 +56,10 @@ def judge_site(alignment: Alignment, site: Site, policy: Policy, fits: Sequence[
         judgement = _quantized(alignment, site, fits)
     else:
         judgement = _in_narrow_float(alignment, site, policy)
+    if judgement.status == "pass" and all(
+        map(kernel_of, site.converted.nodes)
+    ):  # no backend had a part in it
+        return Judgement("python")
     return replace(judgement, fallback=frozenset(site.node_names)) if alignment.fell_back(site) else judgement
 
 
@@ -93,7 +97,7 @@ def _at_equal_precision(alignment: Alignment, site: Site, policy: Policy) -> Jud
     if site.failure:
         return _failed(alignment, site, symptoms.of_failure(site.failure, "candidate"))
     if site.copied:
-        return Judgement("python" if kernel_of(last) else "pass")
+        return Judgement()
     if _is_unaligned(site) and not policy.has_tolerances:
         is_close = differ_by_rounding(
             site.original, site.original.outputs[0], *alignment.results(site), policy

@@ -90,10 +90,26 @@ class Divergence:
             thresholds.WHOLE_MODEL_MAX_FLOOR_UNITS * unit,
         )
         self.allowed = np.full(2, floor)
+        self._actual = actual
+        self._ignored: Array | None = None
+
+    def admit_known(self, expected: Value) -> None:
+        """Allows for what the parts are known to do, which is to turn `expected` into the baseline.
+
+        Elements that they make non-finite are left out, so that those excuse nothing elsewhere.
+        """
+        alike = (
+            _is_float_tensor(x) and x.shape == self.baseline.shape
+            for x in (self.baseline, expected, self._actual)
+        )
+        if all(alike):
+            self._ignored = np.isfinite(self.baseline) != np.isfinite(expected)
+            self.gaps = self._gaps_to(self._actual)
+        self.allowed = np.maximum(self.allowed, thresholds.KNOWN_DIFFERENCE_FACTOR * self._gaps_to(expected))
 
     def admit(self, noisy: Value, amplitude: float) -> None:
         """Widens what is allowed, given the output of a replay with noise of this amplitude."""
-        spread = gaps(self.baseline, noisy) / (abs(amplitude) if self.is_smooth else 1)
+        spread = self._gaps_to(noisy) / (abs(amplitude) if self.is_smooth else 1)
         self.allowed = np.maximum(self.allowed, thresholds.WHOLE_MODEL_MARGIN * spread)
 
     @property
@@ -105,6 +121,12 @@ class Divergence:
     def is_sensitive(self) -> bool:
         """Whether the output differs, and so much is allowed that it proves little."""
         return bool(self.gaps[0] and self.allowed[0] > thresholds.SENSITIVE_OUTPUT_ERROR)
+
+    def _gaps_to(self, other: Value) -> Array:
+        ignored = self._ignored
+        if ignored is None or np.shape(other) != ignored.shape:
+            return gaps(self.baseline, other)
+        return gaps(self.baseline[~ignored], other[~ignored])
 
 
 def _is_float_tensor(value: Value) -> bool:

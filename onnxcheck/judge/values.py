@@ -51,6 +51,11 @@ def judge_values(
     return judgement.noting(Note(kind="rounding", message=roundings)) if roundings else judgement
 
 
+def within_tolerances(expected: Value, actual: Value, policy: Policy) -> bool:
+    """Tells whether two values meet --atol and --rtol."""
+    return _beyond_tolerances([_Output(ir.Value(), expected, actual)], *policy.tolerances) is None
+
+
 def doubt_from(error: NoOracle | InvalidInputs) -> Doubt:
     """Returns the reason for which the oracle raised this."""
     if isinstance(error, InvalidInputs):
@@ -174,9 +179,6 @@ class _Sides:
         return None
 
     def _by_tolerances(self) -> Judgement:
-        atol, rtol = (
-            thresholds.DEFAULT_TOLERANCE if x is None else x for x in (self.policy.atol, self.policy.rtol)
-        )
         outputs: Iterable[_Output] = self.unequal
         if len(self.results) == 1:
             try:
@@ -184,7 +186,7 @@ class _Sides:
             except (NoOracle, InvalidInputs) as error:
                 return Judgement.unjudged(doubt_from(error), str(error))
             outputs = map(_Output, self.region.outputs, rights, *self.results.values())
-        symptom = _beyond_tolerances(outputs, atol, rtol)
+        symptom = _beyond_tolerances(outputs, *self.policy.tolerances)
         return (
             Judgement.failed(structs.replace(symptom, wrong_side=self._wrong_side()))
             if symptom

@@ -22,7 +22,7 @@ from onnxcheck.judge.judgement import Doubt, Judgement, Policy
 from onnxcheck.judge.region import judge_region
 from onnxcheck.judge.spread import Divergence, Noise, gaps
 from onnxcheck.judge.threads import on_one_thread, threads_move_as_much
-from onnxcheck.judge.values import judge_values
+from onnxcheck.judge.values import judge_values, within_tolerances
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.numerics.distance import distance, is_exact
 
@@ -145,7 +145,8 @@ def _discounted(actual: Values, parts: Parts, policy: Policy) -> dict[str, Diver
     if replayed is not None:
         from_replay = _divergences({name: replayed[name] for name in parts.expected}, actual, policy)
         if parts.differ:
-            _admit(from_replay, parts.expected, thresholds.KNOWN_FAULT_AMPLITUDE)
+            for name, divergence in from_replay.items():
+                divergence.admit_known(parts.expected[name])
             add_noise(from_replay, "candidate", thresholds.NOISY_REPLAYS)
         if parts.differ or _unexplained(from_replay) is None:
             return from_replay
@@ -197,6 +198,11 @@ def _blame_threads(run: WholeRun, name: str, effect: float) -> Judgement:
 def _blame_whole(
     run: WholeRun, name: str, divergences: Mapping[str, Divergence], policy: Policy
 ) -> Judgement:
+    actual = run.named(run.outcome)
+    if policy.has_tolerances and all(
+        within_tolerances(x.baseline, actual[key], policy) for key, x in divergences.items()
+    ):
+        return Judgement()
     divergence = divergences[name]
     gap, allowed = float(divergence.gaps.max()), float(divergence.allowed.max())
     if gap == math.inf:

@@ -1,7 +1,8 @@
 """Locates the first NaN and the first infinity that arithmetic makes, even where both sides agree on them.
 
-Masks are made of infinities on purpose, and a Softmax or a maximum removes them again. So an infinity that is
-copied from a constant gets no note, and a negative one or an input's gets a note only if it shows in an output.
+Masks are made of infinities on purpose, and a Softmax or a maximum removes them again. So a negative infinity
+gets a note only if arithmetic or an input brings it and an output is not finite, and a positive one that comes
+from a constant only if an output has it.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,6 +30,7 @@ class NonFiniteWatch:
         self._reference = reference
         self._origins: dict[str, Note] = {}  # by the keys of `_TESTS`
         self._from_inputs: dict[str, Note] = {}
+        self._from_constant: Note | None = None  # of +inf
         self._in_outputs: set[str] = set()
 
     def look_at_region(self, region: Region, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> None:
@@ -43,6 +45,8 @@ class NonFiniteWatch:
             value = next(x for x in tensors if _any_has([tensors[x]], test) and x.producer() in region.nodes)
             if kind == "NaN" or not _is_handed_an_infinity(value, tensors):
                 self._origins[kind] = _note(kind, "appears in", value, tensors[value])
+            elif kind == "+inf" and not self._from_constant:
+                self._from_constant = _note(kind, "comes from a constant, and reaches", value, tensors[value])
 
     def look_at_model(self, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> None:
         """Takes the inputs and outputs of a sample that has run."""
@@ -59,6 +63,8 @@ class NonFiniteWatch:
         made = {kind: x for kind, x in self._origins.items() if kind != "-inf" or shows_in_outputs}
         given = {kind: x for kind, x in self._from_inputs.items() if kind == "NaN" or shows_in_outputs}
         found = given | made
+        if self._from_constant and "+inf" in self._in_outputs:
+            found.setdefault("+inf", self._from_constant)
         return list(filter(None, [found.get("+inf") or found.get("-inf"), found.get("NaN")]))
 
     def _every_tensor(

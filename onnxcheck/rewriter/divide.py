@@ -47,7 +47,7 @@ def divide(model: ir.Model, surviving: Set[str] | None, selection: NodeSelection
         for index, step in enumerate(steps):
             if step.role == "checked" and chosen.isdisjoint(step.region.nodes):
                 steps[index] = replace(step, role="skipped")
-    return Plan(model, steps)
+    return Plan(model, steps, selected=chosen is not None)
 
 
 def undivided(model: ir.Model) -> set[ir.Graph]:

@@ -276,3 +276,76 @@ def test_the_sign_of_a_zero_matters_only_if_it_changes_an_output(job, ending, ve
     assert report.verdict == verdict
     assert [finding.nodes for finding in report.findings] == [["z"]] * (verdict == "fail")
     assert not [note for note in report.notes if note.kind == "zero-sign"]
+
+
+RANDOM_LOOP = model(
+    "(float[4] x) => (float[4] y)",
+    """e = Exp (x) t = Tanh (e) y = Loop (n, "", t) <body = b (int64 i, bool c, float[4] v) => (bool d, float[4] w) {
+        d = Identity (c) r = RandomNormalLike (v) w = Add (v, r) }>""",
+    constants="int64 n = {3}",
+)
+
+
+@both_jobs
+def test_a_loop_that_draws_is_no_pass(job):
+    report = job(RANDOM_LOOP)
+    assert (report.verdict, len(report.next_steps)) == ("inconclusive", 1)
+
+
+def test_a_selection_asks_for_neither_random_ops_nor_the_whole_model():
+    assert onnxcheck.check(RANDOM_LOOP, nodes=["*"]).verdict == "pass"
+    noisy = model(
+        "(float[4] x) => (float[4] y)", "r = RandomNormalLike (x) s = RandomUniformLike (x) y = Add (r, s)"
+    )
+    assert (onnxcheck.check(noisy).verdict, onnxcheck.check(noisy, nodes=["y"]).verdict) == (
+        "inconclusive",
+        "pass",
+    )
+
+
+def test_trivial_results_count_against_a_pass_only_if_the_outputs_are_trivial_too():
+    zeros = "e = Exp (x) z = Sub (e, e) a = Neg (z) b = Abs (a) c = Relu (b)"
+    masked, dead = (
+        model("(float[4] x) => (float[4] y)", f"{zeros} y = {op} (c, x)") for op in ("Add", "Mul")
+    )
+    assert onnxcheck.check(masked).verdict == "pass"
+    assert_inconclusive(onnxcheck.check(dead), "1 of 6 nodes were judged")
+
+
+def test_a_float16_original_is_right_wherever_its_trace_is_cut():
+    original, swapped = (
+        model(
+            "(float16[4, 64] x, float16[4, 64] w) => (float16[4, 64] y)",
+            f"m = Mul (x, w) y = Add ({operands})",
+        )
+        for operands in ("m, x", "x, m")
+    )
+    assert onnxcheck.compare(original, swapped).verdict == "pass"
+    report = compare_with_itself(original, candidate="cpu")
+    assert (report.verdict, report.end_to_end[0].relative_error) == ("pass", 0)
+
+
+def test_a_backend_on_both_sides_does_not_vouch_for_the_converted_model():
+    original, renamed = (model("(float[8] x) => (float[8] y)", f"{x} = Tanh (x) y = Exp ({x})") for x in "ba")
+    backend = "faulty:node=y,needs=a,size=0.5"
+    assert onnxcheck.compare(original, renamed, reference=backend, candidate=backend).verdict == "fail"
+
+
+def test_an_overflow_in_a_masked_row_excuses_nothing_in_the_others():
+    signature = "(float[2, 8] x, int64[2] mask) => (float[2, 8] y)"
+    original = model(signature, "m = Mul (x, x) a = Abs (m) y = Neg (a)")
+    narrow = model(
+        signature, "h = Cast <to = 10> (x) p = Mul (h, h) m = Cast <to = 1> (p) a = Abs (m) y = Neg (a)"
+    )
+    feeds = {"x": np.float32([np.linspace(1, 2, 8), [300] * 8]), "mask": np.array([1, 0])}
+    assert onnxcheck.compare(original, narrow, feeds, mask="mask", candidate="faulty").verdict == "pass"
+    damaged = onnxcheck.compare(
+        original, narrow, feeds, mask="mask", candidate="faulty:node=y,needs=a,size=0.5"
+    )
+    assert damaged.verdict == "fail"
+
+
+@both_jobs
+def test_tolerances_hold_for_a_whole_model_of_any_size(job):
+    long, backend = chain(*["Neg"] * 60), "faulty:node=t60,needs=t1,size=1e-4"
+    assert job(long, candidate=backend, atol=0.1).verdict == "pass"

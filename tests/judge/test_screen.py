@@ -41,6 +41,7 @@ STEPS = [
     NORM,
 ]
 ENDINGS = [
+    "yt = Identity({x}) ya = Add({x}, stack) y = Add(ya, yt)",
     "y = ReduceMean({x}, last)",
     "yu = Unsqueeze({x}, first) y = GlobalAveragePool(yu)",
     """yu = Unsqueeze({x}, first) yc = Conv(yu, mixing)
@@ -66,6 +67,7 @@ def random_case(rng):
 
     inputs = {
         "x": tensor(ROWS, WIDTH),
+        "stack": tensor(2, ROWS, WIDTH),
         "by_column": tensor(WIDTH),
         "long": tensor(ROWS, terms),
         "w": tensor(terms, WIDTH),

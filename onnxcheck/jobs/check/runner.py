@@ -44,7 +44,7 @@ class CheckRunner:
         self._loaded, self._plan, self._pair, self._settings = loaded, plan, pair, settings
         self._host = open_host(loaded, plan, pair, settings)
         self._policy = Policy.of(pair, settings.atol, settings.rtol)
-        self._ledger = Ledger(loaded)
+        self._ledger = Ledger(loaded, asks_for_all=plan.asks_for_all)
         self._suspects = Suspects()
         self._non_finite = NonFiniteWatch(pair.reference)
         self._whole = WholeModelResult()

@@ -75,7 +75,8 @@ class WholeModelStage:
             return Gap("the whole model: only some nodes were selected")
         if any(len(results) > 1 for run in runs for results in run.once.values()):
             what = "the whole model: a random op or Python kernel in a loop cannot be replayed"
-            return Gap(what, "select regions with --nodes or --ops, which asks for no run of the whole model")
+            next_step = "select regions with --nodes or --ops, which asks for no run of the whole model"
+            return Gap(what, next_step if self.host.plan.asks_for_all else None)
         if "timeout" in self._known_kinds():
             return Gap("the whole model: it would hang as its region did")
         return None

@@ -120,11 +120,7 @@ class ImpactMeter:
     def _with_own_error(self, site: Site) -> Value:
         """Returns the original's tensor with the site's own error, and not that of inputs which came quantised."""
         right, (expected, actual) = self._trace[site.original.outputs[0]], self._alignment.results(site)
-        if (
-            not self._alignment.had_altered_inputs(site)
-            or not is_float(right.dtype)
-            or actual.shape != right.shape
-        ):
+        if not self._alignment.was_rerun(site) or not is_float(right.dtype) or actual.shape != right.shape:
             return actual
         return np.where(np.isfinite(expected), right + (actual - expected), right)
 

@@ -29,13 +29,10 @@ class Replayer:
     """Replays the converted model's trace on the candidate, whichever side is asked for."""
 
     trace: Trace
-    is_trusted: bool  # the candidate is the reference too, so the trace will do for a replay without noise
 
     def __call__(self, side: ReplaySide, noise: Noise | None) -> dict[str, Value] | None:
         """Returns the model's outputs by name, or None if the run does not get through."""
         trace, graph = self.trace, self.trace.graph
-        if noise is None and self.is_trusted and not trace.breakdown:
-            return {name: trace[value] for name, value in trace.outputs.items()}
         nodes = [node for node in graph.nodes if node not in graph.loops]
         uses = Counter(
             [*trace.outputs.values(), *(value for node in nodes for value in graph.variables(node))]

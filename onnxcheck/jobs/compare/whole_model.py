@@ -17,7 +17,8 @@ from onnxcheck.backends.pair import Pair
 from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.findings import Finding, Note, Symptom
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.region import name_of
+from onnxcheck.graph.region import name_of, subgraphs
+from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.replay import Replayer, runs_once
 from onnxcheck.jobs.compare.results import converted_names_remark
 from onnxcheck.jobs.compare.sample import AlignedSample
@@ -86,7 +87,8 @@ class WholeModelStage:
                 judgement = self._judge(run)
                 if judgement.status == "pass":
                     result.findings = self._new_special_values(got, sample)
-            result.notes, result.gap = judgement.notes, result.gap or gap_left_by(judgement)
+            result.notes = judgement.notes
+            result.gap = result.gap or gap_left_by(judgement) or _gap_from_random_loops(model)
             if judge and judgement.symptom:
                 result.findings = self._explain(model, judgement, sample)
         return result
@@ -94,9 +96,13 @@ class WholeModelStage:
     def _judge(self, run: WholeRun) -> Judgement:
         """Judges the run in the converted model's own names and types."""
         alignment = self.aligned.alignment
-        replayer = Replayer(alignment.converted, self.pair.reference.spec == self.pair.candidate.spec)
         accepted = [site.error for site in alignment.sites.values()]
-        parts = Parts(self.aligned.encoded(self.aligned.meter.right), replayer, accepted, differ=True)
+        parts = Parts(
+            self.aligned.encoded(self.aligned.meter.right),
+            Replayer(alignment.converted),
+            accepted,
+            differ=True,
+        )
         return judge_whole_model(run, parts, self.policy)
 
     def _run_original(self) -> Outcome:
@@ -165,6 +171,17 @@ def _uncut(loaded: Loaded, trace: Trace) -> UncutModel:
     for value in (value for node in fed for value in node.outputs):
         learn_type(value, recorded.get(name_of(value)))
     return UncutModel(loaded, fed)
+
+
+def _gap_from_random_loops(model: UncutModel) -> Gap | None:
+    """Returns a gap if a loop draws random numbers, since its result can then be compared with nothing."""
+    loops = [name_of(node) for node in model.fed if subgraphs(node)]
+    if not loops:
+        return None
+    what = f"the result of {listed(loops)}, whose body has a random op"
+    return Gap(
+        what, "random ops in a loop cannot be compared; export both models with their noise as an input"
+    )
 
 
 def _feeds(trace: Trace) -> dict[str, Value]:
