@@ -106,8 +106,18 @@ class Alignment:
             if original in site.original.inputs and view.alters(self.original[original])
         }
 
+    def from_same_inputs(self, site: Site) -> Region | None:
+        """Returns the original's nodes that make a site's result from what its converted nodes read.
+
+        That is more than the site where a conversion regroups, as (a * b) * c into a * (b * c), and a * b has
+        a twin elsewhere. It is None if the original needs other tensors too.
+        """
+        read = {self.twins[value].original for value in site.converted.inputs}
+        region = self.original.graph.behind(site.original.outputs[0], read)
+        return region if read.issuperset(region.inputs) else None
+
     def was_rerun(self, site: Site) -> bool:
-        """Tells whether the original's nodes ran again for this site, so that its expected result is not the trace's."""
+        """Tells whether a site's original nodes ran again, so that its expected result is not the trace's."""
         return site in self.original.store
 
     def results(self, site: Site) -> tuple[Value, Value]:

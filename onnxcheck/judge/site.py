@@ -175,9 +175,12 @@ def _second_opinion(alignment: Alignment, site: Site, policy: Policy, failure: J
         [exact] = right_values(site.converted, inputs)
     except (NoOracle, InvalidInputs):
         return failure
-    original_inputs = _by_name(alignment.inputs(site))
+    original = alignment.from_same_inputs(site)
+    if original is None or len(original.nodes) > thresholds.SITE_MAX_NODES:
+        original = site.original
+    given = {value: alignment.original[value] for value in original.inputs} | alignment.altered_inputs(site)
     if (
-        judge_values(site.original, original_inputs, [expected], [site.view.decode(exact)], policy).status
+        judge_values(original, _by_name(given), [expected], [site.view.decode(exact)], policy).status
         != "pass"
     ):
         return failure

@@ -112,6 +112,17 @@ def test_another_layout_is_no_finding():
     assert_same_model(network(), renamed(converted), SAMPLES[0])
 
 
+def test_a_regrouped_product_is_no_finding_though_its_first_part_is_still_made():
+    def products(last):
+        signature = "(float[999] a, float[999] b, float[999] c) => (float[999] t, float[999] y)"
+        return model(signature, f"t = Mul (a, b) {last}", constants="float k = {1.00001}")
+
+    original = products("y = Mul (t, c)")
+    assert_same_model(original, products("u = Mul (b, c) y = Mul (a, u)"))
+    [finding] = onnxcheck.compare(original, products("u = Mul (b, c) v = Mul (u, k) y = Mul (a, v)")).findings
+    assert finding.nodes == ["y"]
+
+
 def test_a_change_inside_a_loop_is_found_there():
     def looping(op):
         body = f"""body = g (int64 i, bool go, float[4] v) => (bool on, float[4] w) {{
