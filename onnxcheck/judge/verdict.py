@@ -1,4 +1,4 @@
-"""Gives the verdict of a job. `check`, `compare` and `conformance` all get theirs here.
+"""Gives the verdict of a job. `check`, `compare` and `conformance` all get it here.
 
 Any finding makes it `fail`. Without one, it is `pass` only if
 

@@ -1,6 +1,6 @@
 """Where to cut one graph into regions.
 
-A region is the cone of nodes behind one cut, back to the cuts before it. Cones cannot form a cycle. They
+A region is the nodes that compute one cut from the cuts before it. Regions cannot form a cycle. They
 may overlap, as when one DequantizeLinear feeds two fusions, and then the shared node is in both.
 """
 
@@ -64,12 +64,14 @@ def choose_cuts(nodes: list[ir.Node], required: Set[ir.Value], surviving: Set[st
     roots = {node for node in nodes if node in variable and not cuts.isdisjoint(node.outputs)}
     opaque = variable
     if surviving is not None:
-        opaque = set(cone([root for root in roots if _is_opaque(root, cuts, variable)], cuts, variable))
+        opaque = set(
+            nodes_behind([root for root in roots if _is_opaque(root, cuts, variable)], cuts, variable)
+        )
     bounds = _bound([node for node in nodes if node in opaque], roots)
     return cuts | {value for value in outputs if value.producer() in bounds or value.producer() in roots}
 
 
-def cone(roots: Iterable[ir.Node], cuts: Set[ir.Value], within: Set[ir.Node]) -> Iterator[ir.Node]:
+def nodes_behind(roots: Iterable[ir.Node], cuts: Set[ir.Value], within: Set[ir.Node]) -> Iterator[ir.Node]:
     pending = list(roots)
     seen = set(pending)
     while pending:
@@ -89,7 +91,7 @@ def is_used(value: ir.Value) -> bool:
 def _is_opaque(root: ir.Node, cuts: Set[ir.Value], within: Set[ir.Node]) -> bool:
     """Names also vanish without a fusion, as when the CPU provider changes the layout of a stack of Convs."""
     convolutions = 0
-    for count, node in enumerate(cone([root], cuts, within)):
+    for count, node in enumerate(nodes_behind([root], cuts, within)):
         convolutions += node.op_type in _CONVOLUTIONS
         if count >= FUSION_LIMIT or convolutions > 1:
             return True

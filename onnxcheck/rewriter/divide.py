@@ -10,7 +10,7 @@ from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.errors import InputError
 from onnxcheck.graph.plan import Plan, Role, Step
 from onnxcheck.graph.region import Region, is_constant, is_random, name_of, operands, subgraphs
-from onnxcheck.rewriter.cuts import can_cross, choose_cuts, cone, is_used
+from onnxcheck.rewriter.cuts import can_cross, choose_cuts, is_used, nodes_behind
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _steps(graph: ir.Graph, model: ir.Model, surviving: Set[str] | None) -> list
             outputs = [value for value in node.outputs if value.name and can_cross(value)]
             steps.append(Step(Region.carve([node], outputs, model.opset_imports), roles[node]))
         elif node in within and (outputs := [value for value in node.outputs if value in cuts]):
-            nodes = sorted(cone([node], cuts, within), key=order.__getitem__)
+            nodes = sorted(nodes_behind([node], cuts, within), key=order.__getitem__)
             steps.append(Step(Region.carve(nodes, outputs, model.opset_imports), "checked"))
     return steps
 
