@@ -27,6 +27,11 @@ class Arithmetic:
     straddled: bool = False  # a bound lay across a discontinuity, so errors need not be small
     multiplied: bool = False  # there was a dot product of floats
 
+    @property
+    def admits_an_ulp(self) -> bool:
+        """Whether a fused result may be a whole ulp from a sound one. That widens bounds, and not typical noise."""
+        return self.lenient and self.noise is None
+
     def format(self, dtype: np.dtype[Any], *, product: bool = False) -> Format:
         """The format of results of this type, or of the operands of a dot product."""
         held = format_of(dtype, "f32" if self.precision == "tf32" and not product else self.precision)

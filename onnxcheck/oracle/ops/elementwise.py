@@ -79,7 +79,9 @@ def _additive(function: Callable[..., Any], a: Interval, b: Interval) -> Interva
         return rounded(result)
     # Reassociated, or with a factor distributed over it, a sum rounds each of its terms as well.
     # TOSA and WGSL let a backend reassociate freely, so they admit a whole ulp more than one rounding.
-    return rounded(result, 3 if current().lenient else 2.5, scale=np.minimum(a.magnitude, b.magnitude) * 4)
+    return rounded(
+        result, 3 if current().admits_an_ulp else 2.5, scale=np.minimum(a.magnitude, b.magnitude) * 4
+    )
 
 
 @kernel("Add", since=7)

@@ -137,7 +137,7 @@ def batch_normalization(
         factor = mul(retyped(scale, x.dtype), inverse_root(retyped(variance, x.dtype), epsilon))
         result = add(mul(sub(x, retyped(mean, x.dtype)), factor), retyped(bias, x.dtype))
         # Folding the mean into the bias is one more rounding at the result's size than an Add has.
-        return (rounded(result) if current().lenient else result,)
+        return (rounded(result) if current().admits_an_ulp else result,)
 
     def running(old: Interval, new: Interval) -> Interval:
         kept = parameter(momentum, old)
