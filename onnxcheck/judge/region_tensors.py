@@ -25,7 +25,10 @@ class RegionTensors:
         self._order = {node: position for position, node in enumerate(region.nodes)}
         self._values: dict[ir.Value, Value] = {output: expected}
         self._values |= {x: x.const_value.numpy() for x in region.constants if x.const_value is not None}
-        self._values |= {value: inputs[name_of(value)] for value in region.inputs}
+        # A slice of a constant may stand in for it.
+        self._values |= {
+            x: inputs[name_of(x)] for x in (*region.inputs, *region.constants) if x.name in inputs
+        }
 
     def maker_of(self, value: ir.Value | None) -> ir.Node | None:
         """Returns the standard op in the region whose only result this is, if there is one."""

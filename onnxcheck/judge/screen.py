@@ -5,6 +5,7 @@ knows none, it passes nothing. Like two identical results, it trusts that the si
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from onnxcheck.numerics.distance import inner, zero_flips
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, Value
+from onnxcheck.oracle.slicing import slices
 
 _UNIFORM_VARIANCE = 1 / 3  # of a uniform draw, over the square of its half-width
 
@@ -34,6 +36,15 @@ def passes_screen(
         return False
     if expected.size <= thresholds.ZERO_SIGN_MAX_ELEMENTS and zero_flips(expected, actual).size:
         return False
+    # An estimate takes many times a tensor's memory, so large ones go a slice at a time, as in the oracle.
+    parts = slices(replace(region, outputs=(output,)), inputs, [[expected]])
+    return all(_passes(region, part.inputs, output, part.of(expected), part.of(actual)) for part in parts)
+
+
+def _passes(
+    region: Region, inputs: Mapping[str, Value], output: ir.Value, expected: Value, actual: Value
+) -> bool:
+    assert isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
     estimator = Estimator(RegionTensors(region, inputs, output, expected), actual)
     try:
         allowance = estimator.allowance(output)

@@ -72,7 +72,7 @@ def _input_axes(region: Region, tensors: Mapping[str, Array], axis: int, length:
     needed: dict[ir.Value, set[Axis]] = defaultdict(set, {value: {axis} for value in region.outputs})
     for node in reversed(region.nodes):
         for wanted in {each for value in node.outputs for each in needed[value]}:
-            sources = [] if wanted is None else _operand_axes(node, wanted, region.opsets)
+            sources = [] if wanted is None else _operand_axes(node, wanted, region.opsets, tensors)
             if sources is None:
                 return {}
             by_position = zip(node.inputs, [*sources, *[None] * len(node.inputs)], strict=False)
@@ -89,12 +89,19 @@ def _input_axes(region: Region, tensors: Mapping[str, Array], axis: int, length:
     return axes
 
 
-def _operand_axes(node: ir.Node, axis: int, opsets: Mapping[str, int]) -> list[Axis] | None:
+def _rank(value: ir.Value | None, tensors: Mapping[str, Array]) -> int:
+    """From the data where inference has lost it, as after a Reshape. 0 if it is not known."""
+    if value is not None and value.name in tensors:
+        return tensors[name_of(value)].ndim
+    return len(value.shape) if value is not None and value.shape is not None else 0
+
+
+def _operand_axes(
+    node: ir.Node, axis: int, opsets: Mapping[str, int], tensors: Mapping[str, Array]
+) -> list[Axis] | None:
     """For the leading inputs, the axis that becomes this one of the output. None if there is no such axis."""
     op, attributes = node.op_type, node.attributes
-    ranks = [
-        len(value.shape) if value is not None and value.shape is not None else 0 for value in node.inputs
-    ]
+    ranks = [_rank(value, tensors) for value in node.inputs]
     if op in _ELEMENTWISE:
         return [axis] * len(ranks)
     if op == "Transpose" and (order := attributes.get_ints("perm")):

@@ -9,6 +9,7 @@ import pytest
 from judged_regions import Case, normal
 
 from onnxcheck.judge.screen import passes_screen
+from onnxcheck.oracle import slicing
 
 ROWS, WIDTH = 12, 16
 NORM = """{y}m = ReduceMean({x}, last) {y}d = Sub({x}, {y}m) {y}q = Mul({y}d, {y}d) {y}v = ReduceMean({y}q, last)
@@ -168,9 +169,13 @@ def test_a_small_row_of_a_product_is_held_to_its_own_size():
     assert case.judge(damaged).symptom.worst.index[0] == 5
 
 
-def test_a_healthy_fusion_is_spared_the_oracle():
+@pytest.mark.parametrize("slice_elements", [slicing.SLICE_ELEMENTS, 1000])
+def test_a_healthy_fusion_is_spared_the_oracle_and_a_wrong_element_is_not(monkeypatch, slice_elements):
+    monkeypatch.setattr(slicing, "SLICE_ELEMENTS", slice_elements)
     x, w, bias = normal(48, 384), normal(384, 64, scale=0.05), normal(64)
     case = Case("p = MatMul(x, w) a = Add(p, bias) y = Relu(a)", x=x, w=w, bias=bias)
     fused = np.maximum(x.astype(np.float64) @ w + bias, 0).astype(np.float32)
     assert not np.array_equal(case.run(), fused)
     assert screened(case, case.run(), fused)
+    fused[-1, -1] += 1e-3
+    assert not screened(case, case.run(), fused)
