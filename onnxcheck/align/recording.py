@@ -8,13 +8,12 @@ import onnx_ir as ir
 from onnxcheck.align.control_flow import branch_taken, first_iterations, passing
 from onnxcheck.align.flat_graph import FlatGraph, results
 from onnxcheck.align.region_runner import RegionRunner, learn_type
-from onnxcheck.align.sameness import draws, same_distribution
+from onnxcheck.align.sameness import draws, runs_once, same_distribution
 from onnxcheck.align.store import Store
 from onnxcheck.align.trace import Breakdown, MissingTensor, Trace
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.worker import Worker
-from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.graph.region import is_constant, name_of, subgraphs
 
 # A segment runs as one session, which holds its weights and returns all its tensors at once.
@@ -79,7 +78,7 @@ class _Recorder:
             self._add(node, loop)
 
     def _add(self, node: ir.Node, loop: ir.Node | None) -> None:
-        runs_alone = draws(node) or bool(kernel_of(node)) or bool(subgraphs(node))
+        runs_alone = runs_once(node) or bool(subgraphs(node))
         is_last = node.graph is None or any(value in self._source.outputs for value in node.outputs)
         if not (runs_alone or is_last or self._graph.variables(node)):
             self._graph.fold(node)

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.graph.region import is_constant, is_random, operands, subgraphs
 from onnxcheck.numerics.distance import identical
 
@@ -9,6 +10,11 @@ from onnxcheck.numerics.distance import identical
 def draws(node: ir.Node) -> bool:
     """Tells whether a node's results are random, by itself or through its subgraphs."""
     return is_random(node) or any(draws(inner) for graph in subgraphs(node) for inner in graph)
+
+
+def runs_once(node: ir.Node) -> bool:
+    """Tells whether a node is random or a Python kernel, whose first results stand in every later run."""
+    return draws(node) or bool(kernel_of(node))
 
 
 def same_op(original: ir.Node, converted: ir.Node) -> bool:

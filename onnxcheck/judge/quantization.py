@@ -15,7 +15,7 @@ from onnxcheck.align.views import Grid, grid_after
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.numerics.distance import distance, l2
-from onnxcheck.numerics.dtypes import Array, is_float, is_integer
+from onnxcheck.numerics.dtypes import Array, is_float_tensor, is_integer
 
 _STEP_NOISE = 1 / math.sqrt(12)  # the rms error of rounding to the nearest step, in steps
 _SAMPLE = 1 << 16  # elements from which a tensor's spread is taken
@@ -67,7 +67,7 @@ def fits(alignment: Alignment, site: Site) -> list[Fit]:
         # On the result's own grid, what is clipped here may be what the original's Relu removes.
         if grid and grid != site.view.grid and source and source in site.converted.inputs:
             tensors.append((grid, alignment.given(source), False))
-    return [Fit.of(grid, data, of_result) for grid, data, of_result in tensors if _is_float_tensor(data)]
+    return [Fit.of(grid, data, of_result) for grid, data, of_result in tensors if _has_floats(data)]
 
 
 def unexplained_beyond(alignment: Alignment, site: Site, site_fits: Sequence[Fit]) -> float | None:
@@ -86,7 +86,7 @@ def amplified(alignment: Alignment, site: Site, noise: float) -> float:
     """Returns the error of the original's nodes when their inputs have this much noise, and no less than that."""
     rng, inputs = np.random.default_rng(0), alignment.inputs(site)
     for value, data in inputs.items():
-        if _is_float_tensor(data):
+        if _has_floats(data):
             noisy = data + noise * _rms(data) * rng.standard_normal(data.shape)
             inputs[value] = np.asarray(noisy).astype(data.dtype)
     outcome = alignment.original.runner.run(site.original, inputs.__getitem__)
@@ -96,7 +96,7 @@ def amplified(alignment: Alignment, site: Site, noise: float) -> float:
 
 def diagnosis(expected: Value, actual: Value) -> str:
     """Says what the errors themselves show of their cause."""
-    if not _is_float_tensor(expected) or expected.shape != actual.shape:
+    if not _has_floats(expected) or expected.shape != actual.shape:
         return ""
     factor = gain(expected, actual)
     if factor is not None:
@@ -133,7 +133,7 @@ def _noises(alignment: Alignment, site: Site) -> Iterator[tuple[ir.Value | None,
             yield value, _STEP_NOISE / max(float(_thinned(data).std()), _STEP_NOISE)
     if not shows_activations:  # a fused op may quantise its input inside
         for value, data in alignment.inputs(site).items():
-            rms = _rms(data) if _is_float_tensor(data) else 0
+            rms = _rms(data) if _has_floats(data) else 0
             if rms:
                 yield value, _STEP_NOISE * float(np.ptp(data)) / _UINT8_STEPS / rms
 
@@ -154,8 +154,8 @@ def _holds_codes(dtype: np.dtype[np.generic]) -> bool:
     return is_integer(dtype) and dtype.itemsize <= 2
 
 
-def _is_float_tensor(data: Value) -> bool:
-    return isinstance(data, np.ndarray) and is_float(data.dtype) and data.size > 0
+def _has_floats(data: Value) -> bool:
+    return is_float_tensor(data) and data.size > 0
 
 
 def _thinned(data: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
 from onnxcheck.numerics.distance import distance
-from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.numerics.dtypes import Array, is_float, is_float_tensor
 from onnxcheck.numerics.precision import Precision, unit_roundoff
 
 _PERIOD = 65521  # draws for each tensor, repeated. A prime, so that the noise does not line up with an axis
@@ -68,7 +68,7 @@ def gaps(expected: Value, actual: Value) -> Array:
     One wrong element among many shows only in the second.
     """
     overall = worst = distance(expected, actual)
-    if 0 < overall < np.inf and _is_float_tensor(expected):
+    if 0 < overall < np.inf and is_float_tensor(expected):
         right, got = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (expected, actual))
         worst = float(np.abs(got - right).max() / max(np.abs(right).max(), np.abs(got).max()))
     return np.array([overall, worst])
@@ -82,7 +82,7 @@ class Divergence:
 
     def __init__(self, baseline: Value, actual: Value, precision: Precision, accepted: float = 0.0) -> None:
         self.baseline, self.gaps = baseline, gaps(baseline, actual)
-        self.is_smooth = _is_float_tensor(baseline)
+        self.is_smooth = is_float_tensor(baseline)
         unit = unit_roundoff(baseline.dtype, precision) if self.is_smooth else 0.0
         floor = np.clip(
             thresholds.WHOLE_MODEL_AMPLIFICATION * accepted,
@@ -99,7 +99,7 @@ class Divergence:
         Elements that they make non-finite are left out, so that those excuse nothing elsewhere.
         """
         alike = (
-            _is_float_tensor(x) and x.shape == self.baseline.shape
+            is_float_tensor(x) and x.shape == self.baseline.shape
             for x in (self.baseline, expected, self._actual)
         )
         if all(alike):
@@ -127,7 +127,3 @@ class Divergence:
         if ignored is None or np.shape(other) != ignored.shape:
             return gaps(self.baseline, other)
         return gaps(self.baseline[~ignored], other[~ignored])
-
-
-def _is_float_tensor(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and is_float(value.dtype)

@@ -17,7 +17,7 @@ from onnxcheck.backends.pair import run_region
 from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Note
 from onnxcheck.graph.region import Region, name_of, operands
-from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.numerics.dtypes import Array, is_float_tensor
 
 Test = Callable[[Array], Array]
 _TESTS: dict[str, Test] = {"NaN": np.isnan, "+inf": lambda x: x == np.inf, "-inf": lambda x: x == -np.inf}
@@ -35,7 +35,7 @@ class NonFiniteWatch:
 
     def look_at_region(self, region: Region, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> None:
         """Finds the node that made a non-finite value, if this region's results are the first to have one."""
-        if all(np.isfinite(x).all() for x in outputs if _is_float(x)):
+        if all(np.isfinite(x).all() for x in outputs if is_float_tensor(x)):
             return
         tensors = None
         for kind, test in _TESTS.items():
@@ -102,8 +102,4 @@ def _note(kind: str, origin: str, value: ir.Value, data: Array) -> Note:
 
 
 def _any_has(values: Iterable[Value], test: Test) -> bool:
-    return any(test(x).any() for x in values if _is_float(x))
-
-
-def _is_float(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and is_float(value.dtype)
+    return any(test(x).any() for x in values if is_float_tensor(x))

@@ -86,3 +86,8 @@ def unpack(raw: NDArray[np.uint8], dtype: np.dtype[Any], shape: tuple[int, ...])
 
 def _bits(dtype: np.dtype[Any]) -> int:
     return _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) if is_narrow(dtype) else 8 * dtype.itemsize
+
+
+def is_float_tensor(value: object) -> bool:
+    """Whether a value is an array of floats, and not a sequence, a map or an array of another type."""
+    return isinstance(value, np.ndarray) and is_float(value.dtype)

@@ -9,19 +9,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxcheck.align.flat_graph import results
-from onnxcheck.align.sameness import draws
+from onnxcheck.align.sameness import runs_once
 from onnxcheck.align.trace import Trace
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
-from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.spread import Noise
 from onnxcheck.judge.whole_model import ReplaySide
-
-
-def runs_once(node: ir.Node) -> bool:
-    """Tells whether a node is random or a Python kernel, whose first results stand in every later run."""
-    return draws(node) or bool(kernel_of(node))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from onnxcheck.align.alignment import own_names
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.flat_graph import results
 from onnxcheck.align.region_runner import learn_type
+from onnxcheck.align.sameness import runs_once
 from onnxcheck.align.trace import Trace
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure, Outcome
@@ -19,7 +20,7 @@ from onnxcheck.findings import Finding, Note, Symptom
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of, subgraphs
 from onnxcheck.inputs.signature import listed
-from onnxcheck.jobs.compare.replay import Replayer, runs_once
+from onnxcheck.jobs.compare.replay import Replayer
 from onnxcheck.jobs.compare.results import converted_names_remark
 from onnxcheck.jobs.compare.sample import AlignedSample
 from onnxcheck.jobs.settings import Settings

@@ -78,7 +78,7 @@ def _additive(function: Callable[..., Any], a: Interval, b: Interval) -> Interva
     if not current().fused:
         return rounded(result)
     # Reassociated, or with a factor distributed over it, a sum rounds each of its terms as well.
-    # TOSA and WGSL let a backend reassociate freely, so they admit a whole ulp more than one rounding.
+    # The lenient bound is a sound result's one rounding, plus the 2 units of the float next to it.
     return rounded(
         result, 3 if current().admits_an_ulp else 2.5, scale=np.minimum(a.magnitude, b.magnitude) * 4
     )
