@@ -186,7 +186,41 @@ THREADS_ALIKE_FACTOR = 10
 # Tuned: bounds that are carried through more are too wide to tell anything, and slow.
 ORACLE_MAX_NODES = 48
 
-# --- A site of a conversion: judge/site.py, judge/quantization.py
+# --- The constants of a conversion: judge/sites/constants.py, judge/sites/weights.py
+
+# A float constant is a rounding of the original's if it is within this many units.
+# Derived: one ulp, since some converters truncate.
+CONSTANT_MAX_UNITS = 2
+
+# From this size on, a constant that is smaller than the original's may have been clamped to its type's range.
+# Derived: the limit of onnxconverter-common, which is the lowest in use.
+CLAMPED_FROM = 1e4
+
+# A bias of fewer elements is never taken for one that corrects a quantised weight.
+# Tuned: a changed scalar or pair is always a fault.
+CORRECTION_MIN_ELEMENTS = 4
+
+# A weight's factor or offset is wrong if it is this many standard errors from none.
+# Derived: chance gets this far once in 10^10 blocks.
+WEIGHT_CHANCE_DEVIATIONS = 6.5
+
+# A sound quantiser may also change a weight's size by this many times the square of its relative error.
+# Derived: that which minimises the error shrinks it by once that, and one that adds noise grows it by as much.
+WEIGHT_MAX_SHRINKAGE = 2
+
+# The median error of a quantised weight may be this many steps.
+# Measured by benchmarks/detection.py: GPTQ, which moves codes furthest, stays under half of it.
+WEIGHT_MAX_TYPICAL_STEPS = 1
+
+# One code is wrong if it is this many times further off than the large errors of the others.
+# Measured by benchmarks/detection.py: likewise.
+WEIGHT_OUTLIER_FACTOR = 8
+
+# A factor that was fitted to a row or a column of a weight may be this many standard errors off.
+# Tuned: every row is then that far off at once, which chance never does.
+FITTED_FACTOR_DEVIATIONS = 4
+
+# --- A site of a conversion: judge/sites/
 
 # A site of more nodes counts as not aligned, and has no bound.
 # Tuned: an unfused attention block with its projections fits.

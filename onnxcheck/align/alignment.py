@@ -32,6 +32,7 @@ class Site:
     converted: Region
     view: View
     narrowed: NarrowType = field(default_factory=NarrowType)  # false at equal precision
+    unit: float = 0.0  # of that type, or of a narrow float that both models have
     error: float = 0.0  # the `distance` of the results, given the same inputs
     failure: Failure | None = None  # of the converted nodes
     copied: bool = False  # the same nodes on the same backend, or a random op: it did not need to run
@@ -118,12 +119,12 @@ class Alignment:
 
     def was_rerun(self, site: Site) -> bool:
         """Tells whether a site's original nodes ran again, so that its expected result is not the trace's."""
-        return site in self.original.store
+        return site.original in self.original.store
 
     def results(self, site: Site) -> tuple[Value, Value]:
         """Returns the original's result and the converted one's, both in the original's type and layout."""
         [output], [value] = site.original.outputs, site.converted.outputs
-        expected = self.original.store[site] if self.was_rerun(site) else self.original[output]
+        expected = self.original.store[site.original] if self.was_rerun(site) else self.original[output]
         return expected, expected if site.copied else site.view.decode(self.computed(value))
 
     def drift(self, value: ir.Value) -> float:

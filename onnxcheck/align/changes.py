@@ -169,7 +169,7 @@ def _constants_changed(
         ):
             continue
         data = alignment.original[was]
-        difference = _difference(data, alignment.converted[now], explained)
+        difference = describe_difference(data, alignment.converted[now], explained)
         if difference and np.size(data) > _SHOWN_ELEMENTS:
             yield Change("weight", f"{original.op_type}'s weight {own_name(was)!r} {difference}")
         elif difference:
@@ -182,11 +182,11 @@ def _has_new_constants(alignment: Alignment, node: ir.Node, originals: list[ir.N
     before = [x for one in originals if one.op_type == node.op_type for x in one.inputs]
     known = [original[x] for x in before if x and original.graph.is_fixed(x)]
     own = (converted[x] for x in node.inputs if x and converted.graph.is_fixed(x))
-    return any(all(_difference(was, now, 0) for was in known) for now in own)
+    return any(all(describe_difference(was, now) for was in known) for now in own)
 
 
 @np.errstate(all="ignore")
-def _difference(was: Value, now: Value, explained: float) -> str:
+def describe_difference(was: Value, now: Value, explained: float = 0.0) -> str:
     """Describes how a constant changed, or returns "" if it did not."""
     if not (isinstance(was, np.ndarray) and isinstance(now, np.ndarray)):
         return ""

@@ -26,10 +26,9 @@ def passing(value: ir.Value, tag: str) -> ir.Node:
     return ir.node("Identity", [value], outputs=[ir.Value(name=name, type=value.type)], name=name)
 
 
-def branch_taken(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
+def branch_nodes(node: ir.Node, *, then: bool) -> Iterator[list[ir.Node]]:
     """Yields what stands for an If: the nodes of one branch, then an Identity for each output."""
-    assert node.inputs[0] is not None
-    branch = node.attributes["then_branch" if read(node.inputs[0]).item() else "else_branch"].as_graph()
+    branch = node.attributes["then_branch" if then else "else_branch"].as_graph()
     yield list(branch)
     for index, (inner, outer) in enumerate(zip(branch.outputs, node.outputs, strict=True)):
         joined = ir.Value(name=outer.name, type=outer.type, shape=outer.shape)

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.graph.region import subgraphs
+from onnxcheck.graph.region import Region, subgraphs
+from onnxcheck.numerics.distance import identical
 from onnxcheck.numerics.precision import unit_roundoff
 
 CONVERTERS = ("Cast", "QuantizeLinear", "DequantizeLinear")
@@ -39,6 +41,35 @@ def types_in(nodes: Iterable[ir.Node]) -> set[NarrowType]:
             bits = node.attributes.get_int("bits", 4)  # packed into bytes
             found.add(NarrowType(2.0**-bits, f"int{bits}", is_integer=True))
     return found - {NarrowType()}
+
+
+def narrow_float(types: Iterable[NarrowType]) -> NarrowType:
+    """Returns the coarsest of these types that is a float of 16 bits or fewer."""
+    floats = (each for each in types if each.unit > unit_roundoff(np.float32) and not each.is_integer)
+    return max(floats, default=NarrowType())
+
+
+def is_quantizing(node: ir.Node) -> bool:
+    """Tells whether a node makes or reads codes. Integers with no scale are none."""
+    op_type = node.op_type
+    return (
+        "uantize" in op_type
+        or op_type.startswith(("QLinear", "QGemm"))
+        or op_type.endswith(("Integer", "NBits"))
+    )
+
+
+def requantized(original: Region, converted: Region) -> NarrowType:
+    """Returns the type of an original's codes, if the converted nodes have other scales or codes, or none."""
+    if not any(map(is_quantizing, original.nodes)):
+        return NarrowType()
+    before, after = (
+        [x.const_value.numpy() for x in each.constants if x.const_value] for each in (original, converted)
+    )
+    pairs = ((before, after), (after, before))
+    if all(any(identical(x, y) for y in others) for some, others in pairs for x in some):
+        return NarrowType()
+    return max(types_in([*original.nodes, *converted.nodes]), default=NarrowType())
 
 
 def lost(original: set[NarrowType], converted: set[NarrowType]) -> NarrowType:

@@ -1,16 +1,17 @@
 """Runs a model on one sample, a segment of nodes at a time, and keeps every tensor in a `Trace`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.align.control_flow import branch_taken, first_iterations, passing
+from onnxcheck.align.control_flow import branch_nodes, first_iterations, passing
 from onnxcheck.align.flat_graph import FlatGraph, results
+from onnxcheck.align.narrowing import narrow_float, types_in
 from onnxcheck.align.region_runner import RegionRunner, learn_type
 from onnxcheck.align.sameness import draws, runs_once, same_distribution
 from onnxcheck.align.store import Store
-from onnxcheck.align.trace import Breakdown, MissingTensor, Trace
+from onnxcheck.align.trace import Branch, Breakdown, MissingTensor, Trace
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.worker import Worker
@@ -23,22 +24,29 @@ _FIRST_MODERN_SCAN = 9  # the opset from which Scan has no batch axis
 
 
 def record(
-    model: ir.Model, worker: Worker, feeds: Mapping[str, Value], store: Store, lender: Trace | None = None
+    model: ir.Model,
+    worker: Worker,
+    feeds: Mapping[str, Value],
+    store: Store,
+    lender: Trace | None = None,
+    detours: Container[str] = (),
 ) -> Trace:
     """Runs a copy of the model and returns its trace, which has a `breakdown` if a node could not run.
 
-    Random nodes take the results of those in `lender`, where there are any that fit.
+    Random nodes take the results of those in `lender`, where there are any that fit. The Ifs named in `detours`
+    take the branch that their condition does not.
     """
     trace = Trace(FlatGraph(model.opset_imports), RegionRunner(worker), store)
-    _Recorder(trace, model.graph.clone(), lender).run(feeds)
+    _Recorder(trace, model.graph.clone(), lender, detours).run(feeds)
     return trace
 
 
 class _Recorder:
     """Fills a trace. Nodes wait in a segment until it is full, or until control flow needs a result."""
 
-    def __init__(self, trace: Trace, source: ir.Graph, lender: Trace | None) -> None:
+    def __init__(self, trace: Trace, source: ir.Graph, lender: Trace | None, detours: Container[str]) -> None:
         self._trace, self._graph, self._source, self._lender = trace, trace.graph, source, lender
+        self._detours = detours
         self._waiting: list[ir.Node] = []
         self._waiting_bytes = 0
 
@@ -66,8 +74,7 @@ class _Recorder:
                 continue
             try:
                 if node.op_identifier() == ("", "If", ""):
-                    for part in branch_taken(node, self._read):
-                        self._lay_out(part, loop)
+                    self._lay_out_branch(node, loop)
                     continue
                 is_loop = node.op_identifier() in (("", "Loop", ""), ("", "Scan", ""))
                 if is_loop and self._graph.opsets[""] >= _FIRST_MODERN_SCAN:
@@ -77,6 +84,15 @@ class _Recorder:
                 pass  # then it stays one node
             self._add(node, loop)
 
+    def _lay_out_branch(self, node: ir.Node, loop: ir.Node | None) -> None:
+        condition = node.inputs[0]
+        assert condition is not None
+        then = bool(self._read(condition).item()) != (node.name in self._detours)
+        first = len(self._graph.nodes)
+        for part in branch_nodes(node, then=then):
+            self._lay_out(part, loop)
+        self._trace.branches[name_of(node)] = Branch(condition, then, self._graph.nodes[first:])
+
     def _add(self, node: ir.Node, loop: ir.Node | None) -> None:
         runs_alone = runs_once(node) or bool(subgraphs(node))
         is_last = node.graph is None or any(value in self._source.outputs for value in node.outputs)
@@ -84,6 +100,9 @@ class _Recorder:
             self._graph.fold(node)
             return
         self._graph.append(node, loop)
+        # Within a session, a runtime may hand a narrow result on in float32. Then what follows would depend on
+        # where the segments happen to end.
+        runs_alone |= bool(narrow_float(types_in([node])))
         weight = sum(_bytes(value) for value in self._graph.carve([node], []).constants)
         is_full = len(self._waiting) >= _SEGMENT_NODES or self._waiting_bytes + weight > _SEGMENT_BYTES
         if runs_alone or is_full:

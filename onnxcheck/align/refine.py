@@ -1,12 +1,17 @@
 """Aligns two traces, by walking the converted model until its pairs stand.
 
-A walk pairs generously, so it can be wrong in two ways, and each shows in the values:
+A walk pairs generously, so it can be wrong in three ways:
 
 - A pair is false, since the conversion moved something across it, such as a scale. Then a later site is
   wrong when it is given the original's inputs, and right when it is given the converted model's own.
+- A pair is false, but by too little for that to show, as where a bias is added one node later. Then the site
+  before it is another function, and together with the sites after it the same one.
 - A fault is so large that its tensor was not recognised, and nothing after it was. Then putting the right
   one of the original's tensors in its place makes what follows agree again.
 """
+
+from collections.abc import Callable
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -18,13 +23,21 @@ from onnxcheck.align.trace import Trace
 from onnxcheck.align.twins import Guidance
 from onnxcheck.align.walk import Walk
 
+Answer = Literal["same", "different", "open"]
+#: Says whether the sides of a site are the same function.
+Referee = Callable[[Alignment, Site], Answer]
 
-def align(original: Trace, converted: Trace, fixed: dict[ir.Value, Twin]) -> Alignment:
+
+def align(original: Trace, converted: Trace, fixed: dict[ir.Value, Twin], referee: Referee) -> Alignment:
     """Pairs the tensors of two traces. `fixed` has the pairs of the converted model's inputs and outputs."""
     guidance, searched = Guidance(dict(fixed)), set[ir.Value]()
     walk = Walk.through(original, converted, guidance)
     for _ in range(thresholds.MAX_WALKS):
-        if not (_doubt_false_pairs(walk.alignment, guidance) or _find_missed_pairs(walk, guidance, searched)):
+        if not (
+            _doubt_false_pairs(walk.alignment, guidance)
+            or _find_missed_pairs(walk, guidance, searched)
+            or _undo_false_pairs(walk, guidance, referee)
+        ):
             break
         walk = Walk.through(original, converted, guidance)
     return walk.alignment
@@ -56,6 +69,48 @@ def _drifted_before(alignment: Alignment, site: Site, limit: float) -> set[Site]
                 found.add(earlier)
                 pending.append(earlier)
     return found
+
+
+def _undo_false_pairs(walk: Walk, guidance: Guidance, referee: Referee) -> bool:
+    """Unpairs each tensor whose site is another function only because it ends there."""
+    before = len(guidance.unpaired)
+    for value, site in walk.alignment.sites.items():
+        is_free = value not in guidance.fixed and value not in guidance.unpaired
+        if is_free and not site.failure and referee(walk.alignment, site) == "different":
+            kept = set(guidance.unpaired)
+            if not _agrees_without(walk, guidance, value, referee):
+                guidance.unpaired = kept
+    return len(guidance.unpaired) > before
+
+
+def _agrees_without(walk: Walk, guidance: Guidance, value: ir.Value, referee: Referee) -> bool:
+    """Unpairs a tensor, and those that then differ, until every way on from it ends in a site that agrees.
+
+    A fault that later nodes only erase stays a fault. So a later site must have differed too, or a later
+    tensor must take over the twin.
+    """
+    alignment, trial, graph = walk.alignment, walk.copy(), walk.alignment.converted.graph
+    producer, inside, visits, has_evidence = value.producer(), {value}, 0, False
+    assert producer is not None
+    guidance.unpaired.add(value)
+    trial.revisit(producer)
+    for node in (node for node in graph.nodes if not inside.isdisjoint(graph.variables(node))):
+        visits += 1
+        if visits > thresholds.MISSED_PAIR_LOOKAHEAD:
+            return False
+        trial.revisit(node)
+        for output in results(node):
+            old, new = alignment.sites.get(output), trial.alignment.sites.get(output)
+            has_evidence |= bool(old and referee(alignment, old) == "different")
+            if new and referee(trial.alignment, new) != "same":
+                if output in guidance.fixed:
+                    return False
+                guidance.unpaired.add(output)
+                trial.revisit(node)
+            elif new:
+                has_evidence |= new.original.outputs[0] is alignment.twins[value].original
+        inside.update(output for output in results(node) if output not in trial.alignment.twins)
+    return has_evidence
 
 
 def _find_missed_pairs(walk: Walk, guidance: Guidance, searched: set[ir.Value]) -> bool:
@@ -106,5 +161,5 @@ def _nodes_after(graph: FlatGraph, value: ir.Value) -> list[ir.Node]:
 
 
 def _is_far_off(site: Site) -> bool:
-    for_type = min(thresholds.RELATED_MAX_GAP, thresholds.FAR_OFF_UNITS * site.narrowed.unit)
+    for_type = min(thresholds.RELATED_MAX_GAP, thresholds.FAR_OFF_UNITS * site.unit)
     return site.error > max(thresholds.TWIN_MAX_GAP, for_type)

@@ -19,6 +19,15 @@ class Breakdown:
     failure: Failure
 
 
+@dataclass(frozen=True)
+class Branch:
+    """The way that an If took."""
+
+    condition: ir.Value
+    then: bool
+    nodes: list[ir.Node]  # those of the branch, and last an Identity for each result
+
+
 class MissingTensor(Exception):
     """A tensor has no value, since a node before it could not run."""
 
@@ -34,6 +43,7 @@ class Trace:
     outputs: dict[str, ir.Value] = field(default_factory=dict)
     segments: list[list[ir.Node]] = field(default_factory=list)  # the nodes that ran together in one session
     borrowed: dict[ir.Value, ir.Value] = field(default_factory=dict)  # random results from the other model
+    branches: dict[str, Branch] = field(default_factory=dict)  # by the name of the If
     breakdown: Breakdown | None = None
 
     def __contains__(self, value: ir.Value) -> bool:

@@ -12,10 +12,10 @@ from onnxcheck.align.alignment import Twin
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.flat_graph import results
 from onnxcheck.align.matching import Matcher, Option
-from onnxcheck.align.narrowing import CONVERTERS, NarrowType, lost, types_in
+from onnxcheck.align.narrowing import CONVERTERS, NarrowType, is_quantizing, lost, narrow_float, types_in
 from onnxcheck.align.sameness import draws, same_folding, same_op, same_settings
 from onnxcheck.align.trace import Trace
-from onnxcheck.align.views import View, grid_of
+from onnxcheck.align.views import View, grid_of, may_be_float
 from onnxcheck.backends.base import Value
 from onnxcheck.graph.region import operands, subgraphs
 
@@ -28,6 +28,7 @@ class Guidance:
 
     fixed: dict[ir.Value, Twin]  # paired whatever their values: inputs, outputs and proven pairs
     doubted: dict[ir.Value, float] = field(default_factory=dict)  # paired only by value, within this gap
+    unpaired: set[ir.Value] = field(default_factory=set)  # those whose pairs have proved false
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class TwinChooser:
         self._original, self._converted, self._guidance = original, converted, guidance
         self.matcher = Matcher(original)
         self._original_types = types_in(original.graph.order)
-        self._original_has_codes = any(node.op_type == "QuantizeLinear" for node in original.graph.nodes)
+        self._original_has_codes = any(map(is_quantizing, original.graph.order))
         self._same_backend = original.runner.worker.spec == converted.runner.worker.spec
         # An output that no node reads belongs to the converted model's output alone.
         inputs = set(converted.inputs.values())
@@ -72,7 +73,7 @@ class TwinChooser:
             return {x: _retyped_twin(borrowed[x], x) for x in outputs if x in borrowed}
         if not (self._same_backend and reads_plain):
             return {}
-        if any(x in self._guidance.doubted or self._awaits_quantization(x) for x in outputs):
+        if any(x in self._guidance.doubted or self._stays_inside(x) for x in outputs):
             return {}
         for peer in sorted(peers, key=lambda x: (x.outputs[0] in taken, x.name != node.name)):
             if self._is_copy(peer, node) and len(results(peer)) == len(outputs):
@@ -95,7 +96,7 @@ class TwinChooser:
         value = clues.value
         if value in self._guidance.fixed:
             return self._guidance.fixed[value]
-        if self._awaits_quantization(value):
+        if self._stays_inside(value):
             return None
         hints = _Hints(clues)
         options = self._plausible(clues, hints)
@@ -125,7 +126,10 @@ class TwinChooser:
 
     def _close_gap(self, clues: Clues) -> float:
         """Returns the gap up to which values alone make a pair."""
-        unit = lost(self._original_types, clues.types).unit
+        known = {
+            x for x in self._original_types if not (x.is_quantized and self._original_has_codes)
+        }  # codes may have new scales
+        unit = max(lost(known, clues.types), narrow_float(clues.types)).unit
         for_type = min(thresholds.RELATED_MAX_GAP, thresholds.TWIN_MAX_GAP_UNITS * unit)
         return max(thresholds.TWIN_MAX_GAP, for_type, self._guidance.doubted.get(clues.value, 0))
 
@@ -172,14 +176,18 @@ class TwinChooser:
     def _may_pair(self, value: ir.Value, original: ir.Value) -> bool:
         if value in self._guidance.fixed:
             return self._guidance.fixed[value].original is original
+        if not may_be_float(original) and grid_of(original) != grid_of(value):  # codes of another scale
+            return False
         # A node that was put after this one may have taken over the name, and then belongs to this site.
         readers = self._converted.graph.readers.get(value, [])
         heirs = [own_name(x) for x in readers[0].outputs] if len(readers) == 1 else []
         is_inherited = own_name(original) in heirs and own_name(original) != own_name(value)
         return original not in self._reserved and not is_inherited
 
-    def _awaits_quantization(self, value: ir.Value) -> bool:
-        """Tells whether a tensor is only (de)quantised next, which belongs to the site that makes it."""
+    def _stays_inside(self, value: ir.Value) -> bool:
+        """Tells whether a tensor must have no twin. One that is only (de)quantised next belongs to its site."""
+        if value in self._guidance.unpaired or _lacks_its_scale(value):
+            return value not in self._guidance.fixed
         readers = {node.op_type for node in self._converted.graph.readers.get(value, ())}
         return not self._original_has_codes and readers in ({"QuantizeLinear"}, {"DequantizeLinear"})
 
@@ -215,6 +223,16 @@ def _names(value: ir.Value) -> set[str]:
     if node and node.op_type in CONVERTERS and node.inputs[0]:
         names |= _names(node.inputs[0])
     return names
+
+
+def _lacks_its_scale(value: ir.Value) -> bool:
+    """Tells whether a tensor is one of the two factors of a dynamically quantised product: sums, or scales."""
+    node = value.producer()
+    assert node is not None
+    sources = [_op_type_behind(x) for x in node.inputs if x]
+    if node.op_type == "Mul":
+        return "DynamicQuantizeLinear" in sources
+    return node.op_type.endswith("Integer") or (node.op_type == "Cast" and sources[0].endswith("Integer"))
 
 
 def _op_type_behind(value: ir.Value) -> str:

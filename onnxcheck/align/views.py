@@ -159,6 +159,11 @@ class View:
         return bool(float(np.abs(data).max()) > format_of(self.converted).largest)
 
 
+def may_be_float(value: ir.Value) -> bool:
+    """Tells whether a tensor has floats, or a type that is not known."""
+    return value.dtype is None or value.dtype.is_floating_point()
+
+
 def can_hold(converted: np.dtype[Any], original: np.dtype[Any], grid: Grid | None = None) -> bool:
     """Tells whether a tensor of the type `converted` can stand for one of the type `original`."""
     if is_float(original):

@@ -13,14 +13,12 @@ import onnx_ir as ir
 
 from onnxcheck.align.alignment import Alignment, Site, Twin
 from onnxcheck.align.flat_graph import results
-from onnxcheck.align.narrowing import NarrowType, lost, types_in
+from onnxcheck.align.narrowing import NarrowType, lost, narrow_float, requantized, types_in
 from onnxcheck.align.sameness import same_op
 from onnxcheck.align.trace import Trace
 from onnxcheck.align.twins import Clues, Guidance, TwinChooser
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.numerics.distance import distance
-
-_NARROW_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 class _History(NamedTuple):
@@ -54,11 +52,23 @@ class Walk:
         for node in nodes:
             self._step(node)
 
+    def copy(self) -> "Walk":
+        """Returns a walk that can try other pairs without changing this one."""
+        return Walk(self.alignment.copy(), self.chooser, set(self.taken), dict(self.histories))
+
     def assuming(self, value: ir.Value, twin: Twin) -> "Walk":
         """Returns a copy in which this pair holds too."""
-        copy = Walk(self.alignment.copy(), self.chooser, self.taken | {twin.original}, dict(self.histories))
+        copy = self.copy()
         copy.alignment.twins[value] = twin
+        copy.taken.add(twin.original)
         return copy
+
+    def revisit(self, node: ir.Node) -> None:
+        """Undoes the pairs of a node's outputs, and visits it again."""
+        for value in results(node):
+            self.alignment.forget(value)
+        self.taken = {twin.original for twin in self.alignment.twins.values()}
+        self._step(node)
 
     def clues(self, value: ir.Value, peers: Sequence[ir.Node] = ()) -> Clues:
         """Gathers what is known of a tensor whose node has been visited."""
@@ -135,20 +145,17 @@ class Walk:
         alignment, history = self.alignment, self.histories[value]
         original_types = types_in(site.original.nodes)
         narrowed = lost(original_types, history.types) if original_types else NarrowType()
+        narrowed = narrowed or requantized(site.original, site.converted)
+        site = replace(
+            site, narrowed=narrowed, unit=max(narrowed, narrow_float(history.types | original_types)).unit
+        )
         if history.failure:
-            return replace(site, narrowed=narrowed, error=math.inf, failure=history.failure)
+            return replace(site, error=math.inf, failure=history.failure)
         expected = alignment.original[site.original.outputs[0]]
         altered = alignment.altered_inputs(site)
-        # Within a segment, a runtime may hand a narrow result on in float32. What it recorded after that does not
-        # follow from the recorded inputs, which are all that the converted nodes get.
-        reads_narrow = any(x.dtype in _NARROW_FLOATS and x.producer() for x in site.original.inputs)
-        must_rerun = bool(altered) or reads_narrow
-        if must_rerun:
+        if altered:
             inputs = {x: alignment.original[x] for x in site.original.inputs} | altered
             again = alignment.original.runner.run(site.original, inputs.__getitem__)
             expected = expected if isinstance(again, Failure) else again[0]
-        error = distance(expected, site.view.decode(alignment.computed(value)))
-        site = replace(site, narrowed=narrowed, error=error)
-        if must_rerun:
-            alignment.original.store[site] = expected
-        return site
+            alignment.original.store[site.original] = expected
+        return replace(site, error=distance(expected, site.view.decode(alignment.computed(value))))

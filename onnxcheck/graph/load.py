@@ -75,6 +75,9 @@ def _prepare(loaded: Loaded) -> None:
     _name_uniquely(model.graph.all_nodes())
     if model.functions:
         loaded.calls, loaded.renamed = _inline(model), True
+    if any(node.domain == "com.microsoft" for node in model.graph.all_nodes()):
+        # ONNX Runtime needs no import of its own ops, and its GPTQ quantiser writes none.
+        model.opset_imports.setdefault("com.microsoft", 1)
     _validate(model)
     if not _is_sorted(model):
         model.graph.sort()

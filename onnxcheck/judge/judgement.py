@@ -83,6 +83,7 @@ class Judgement:
     cause: str = ""
     lower_precision: Precision | None = None  # would explain it, had the wrong side declared that
     provisional: bool = False  # it stands only if every sample shows it
+    whatever_the_type: bool = False  # of a site: it is another function, so no narrow type excuses it
     shrink_above: float | None = (
         None  # of a whole model: the gap above which a part of it still has the fault
     )

@@ -84,6 +84,12 @@ def unpack(raw: NDArray[np.uint8], dtype: np.dtype[Any], shape: tuple[int, ...])
     return raw.view(dtype).reshape(shape)
 
 
+def unpack_rows(raw: NDArray[np.uint8], rows: int, bits: int, count: int) -> NDArray[np.uint8]:
+    """The first `count` numbers of each row of bytes, lowest bits first, as MatMulNBits holds them."""
+    fields = raw.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    return fields.reshape(rows, -1)[:, :count]
+
+
 def _bits(dtype: np.dtype[Any]) -> int:
     return _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) if is_narrow(dtype) else 8 * dtype.itemsize
 

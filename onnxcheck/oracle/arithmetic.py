@@ -21,6 +21,9 @@ class Arithmetic:
     rough: bool = False  # with `values_only`: float32 operands stay float32, which is enough for an estimate
     gain: float = 1.0  # multiplies every dot product, to show what a wrong factor would look like
     fused: bool = False  # the region has several nodes, which a backend may reassociate
+    # Narrow types lose nothing: a Cast between floats changes no value, and a quantiser neither rounds nor
+    # clips, so its codes are fractions. Bounds are those of float32.
+    ideal: bool = False
 
     # What the evaluation met on its way.
     open_cases: set[str] = field(default_factory=set)  # behaviour that the spec leaves open
@@ -34,6 +37,8 @@ class Arithmetic:
 
     def format(self, dtype: np.dtype[Any], *, product: bool = False) -> Format:
         """The format of results of this type, or of the operands of a dot product."""
+        if self.ideal:
+            return format_of(np.dtype(np.float32))
         held = format_of(dtype, "f32" if self.precision == "tf32" and not product else self.precision)
         # The oracle rounds as much as a float64 backend does.
         return held._replace(unit=2 * held.unit) if dtype == np.float64 else held

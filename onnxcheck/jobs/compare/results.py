@@ -114,7 +114,7 @@ class SiteResults:
 
     def _add_judgement(self, alignment: Alignment, judged: JudgedSite, sample: int) -> None:
         judgement, names = judged.judgement, judged.site.node_names
-        if all(fit.uses_its_codes for fit in judged.fits):
+        if not judgement.provisional and all(fit.uses_its_codes for fit in judged.fits):
             self._cleared.add(tuple(names))
         if judgement.provisional:  # until the last sample, the site stands as one that passed
             if tuple(names) not in self._provisional:

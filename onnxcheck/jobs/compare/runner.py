@@ -23,7 +23,7 @@ from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.results import SiteResults
-from onnxcheck.jobs.compare.sample import AlignedSample, align_sample
+from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.compare.whole_model import WholeModelStage
 from onnxcheck.jobs.ledger import Ledger
@@ -31,6 +31,7 @@ from onnxcheck.jobs.results import EndToEnd, model_report
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.outputs import judge_end_to_end
+from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 
 
@@ -79,8 +80,10 @@ class CompareRunner:
     def _compare_on(self, sample: Sample, number: int) -> None:
         with Store() as store:
             models = self._original, self._converted
-            aligned = align_sample(models, self._signature, self._goal, self._pair, sample, store)
-            judged = judge_sites(aligned, self._pair, self._policy, self._settings)
+            judge = SiteJudge(self._policy)
+            aligner = Aligner(models, self._signature, self._pair, store, judge.same_function)
+            aligned = aligner.align(sample, self._goal)
+            judged = judge_sites(aligned, self._pair, judge, self._settings)
             self._refuse_wrong_guess(aligned, judged)
             self._results.add_sample(aligned.alignment, judged, number)
             if not self._must_stop():

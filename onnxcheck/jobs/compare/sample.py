@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Twin
 from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.detours import Detours
 from onnxcheck.align.recording import record
-from onnxcheck.align.refine import align
+from onnxcheck.align.refine import Referee, align
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.trace import Trace
@@ -58,36 +60,66 @@ class AlignedSample:
         }
 
 
-def align_sample(
-    models: tuple[Loaded, Loaded], signature: Signature, goal: Goal, pair: Pair, sample: Sample, store: Store
-) -> AlignedSample:
-    """Runs the original and the converted model, and aligns them. Raises `InputError` if the original fails."""
-    feeds = sample.feeds
-    views = signature.views(feeds, sample.label)
-    original = record(models[0].model, pair.reference, feeds, store)
-    if original.breakdown:
-        node, message = original.breakdown.node, original.breakdown.failure.message
-        raise InputError(
-            f"{models[0].label}: the reference cannot run the {node.op_type} node {own_name(node)!r}: "
-            f"{message}{advice(sample, message)}"
-        )
-    given = {name_of(signature.inputs[name]): view.encode(feeds[name]) for name, view in views.items()}
-    converted = record(models[1].model, pair.candidate, given, store, lender=original)
+@dataclass(frozen=True)
+class Aligner:
+    """Runs the original and the converted model, and aligns them."""
 
-    fixed = {
-        converted.inputs[name_of(signature.inputs[name])]: Twin(original.inputs[name], view)
-        for name, view in views.items()
-    }
-    outputs, moved = {}, any(view.layout for view in views.values())
-    for name, converted_name in _matched_outputs(original, converted, signature).items():
-        value = converted.outputs[converted_name]
-        view = _output_view(original[original.outputs[name]], converted, value, moved=moved)
-        outputs[name] = ConvertedOutput(converted_name, value, view)
-        fixed[value] = Twin(original.outputs[name], view)
-    right = {name: original[original.outputs[name]] for name in goal.outputs if name in outputs}
-    if not right:
-        raise InputError(f"--outputs {goal.outputs[0]}: the converted model has no such output; try --map")
-    return AlignedSample(align(original, converted, fixed), OutputMeter(goal, right, feeds), outputs)
+    models: tuple[Loaded, Loaded]
+    signature: Signature
+    pair: Pair
+    store: Store
+    referee: Referee
+
+    def align(self, sample: Sample, goal: Goal) -> AlignedSample:
+        """Aligns the models on one sample. Raises `InputError` if the original fails."""
+        views = self.signature.views(sample.feeds, sample.label)
+        original = self._record_original(sample)
+        detours = Detours()
+        alignment, outputs = self._align(original, views, detours)
+        for _ in range(thresholds.MAX_WALKS):
+            if not detours.learn_from(alignment):
+                break
+            alignment, outputs = self._align(original, views, detours)
+        right = {name: original[original.outputs[name]] for name in goal.outputs if name in outputs}
+        if not right:
+            raise InputError(
+                f"--outputs {goal.outputs[0]}: the converted model has no such output; try --map"
+            )
+        return AlignedSample(alignment, OutputMeter(goal, right, sample.feeds), outputs)
+
+    def _record_original(self, sample: Sample) -> Trace:
+        loaded = self.models[0]
+        original = record(loaded.model, self.pair.reference, sample.feeds, self.store)
+        if original.breakdown:
+            node, message = original.breakdown.node, original.breakdown.failure.message
+            raise InputError(
+                f"{loaded.label}: the reference cannot run the {node.op_type} node {own_name(node)!r}: "
+                f"{message}{advice(sample, message)}"
+            )
+        return original
+
+    def _align(
+        self, original: Trace, views: Mapping[str, View], detours: Detours
+    ) -> tuple[Alignment, dict[str, ConvertedOutput]]:
+        twins = {
+            name_of(self.signature.inputs[name]): Twin(original.inputs[name], view)
+            for name, view in views.items()
+        }
+        given = {name: twin.view.encode(original[twin.original]) for name, twin in twins.items()}
+        converted = record(
+            self.models[1].model, self.pair.candidate, given, self.store, original, detours.turned
+        )
+        fixed = {converted.inputs[name]: twin for name, twin in twins.items()} | detours.conditions_in(
+            converted
+        )
+
+        outputs, moved = {}, any(view.layout for view in views.values())
+        for name, converted_name in _matched_outputs(original, converted, self.signature).items():
+            value = converted.outputs[converted_name]
+            view = _output_view(original[original.outputs[name]], converted, value, moved=moved)
+            outputs[name] = ConvertedOutput(converted_name, value, view)
+            fixed[value] = Twin(original.outputs[name], view)
+        return align(original, converted, fixed, self.referee), outputs
 
 
 def _matched_outputs(original: Trace, converted: Trace, signature: Signature) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,11 +14,11 @@ from onnxcheck.backends.pair import Pair
 from onnxcheck.jobs.compare.impact import ImpactMeter
 from onnxcheck.jobs.compare.sample import AlignedSample
 from onnxcheck.jobs.settings import Settings
-from onnxcheck.judge import quantization
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.judgement import Judgement, Policy
-from onnxcheck.judge.quantization import Fit
-from onnxcheck.judge.site import is_reduced, judge_site, weigh
+from onnxcheck.judge.sites import quantization
+from onnxcheck.judge.sites.quantization import Fit
+from onnxcheck.judge.sites.site import SiteJudge, is_reduced, weigh
 from onnxcheck.numerics.distance import distance
 
 
@@ -33,15 +34,17 @@ class JudgedSite:
     is_unranked: bool = False  # it adds error, but too little to be among those whose impact is measured
 
 
-def judge_sites(aligned: AlignedSample, pair: Pair, policy: Policy, settings: Settings) -> list[JudgedSite]:
+def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: Settings) -> list[JudgedSite]:
     """Returns the sites in the converted model's order. With --fail-fast, they end at the first that fails."""
-    alignment = aligned.alignment
+    alignment, policy = aligned.alignment, judge.policy
     fits, judgements = dict[Site, list[Fit]](), dict[Site, Judgement]()
     for site in alignment.sites.values():
         fits[site] = quantization.fits(alignment, site) if is_reduced(site, policy) else []
-        judgements[site] = judge_site(alignment, site, policy, fits[site])
+        judgements[site] = judge.judge(alignment, site, fits[site])
         if settings.fail_fast and judgements[site].symptom and not is_reduced(site, policy):
             break
+
+    judgements |= _after_another_function(alignment, judgements, policy)
 
     # Every site that is wrong gets its impact, however many others there are.
     stand_ins = _stand_ins(alignment, list(judgements))
@@ -62,6 +65,26 @@ def judge_sites(aligned: AlignedSample, pair: Pair, policy: Policy, settings: Se
         if settings.fail_fast and judgement.symptom and not judgement.provisional:
             break
     return judged
+
+
+def _after_another_function(
+    alignment: Alignment, judgements: Mapping[Site, Judgement], policy: Policy
+) -> dict[Site, Judgement]:
+    """Sets aside the failures of quantised ranges that come after a wrong site.
+
+    A quantiser calibrates on what the wrong site gives, so its ranges need not suit the original's values.
+    """
+    tainted, excused = set[ir.Value](), {}
+    for site, judgement in judgements.items():
+        follows = not tainted.isdisjoint(site.converted.inputs)
+        if follows or judgement.whatever_the_type or (judgement.symptom and not is_reduced(site, policy)):
+            tainted.update(site.converted.outputs)
+        is_about_a_range = (
+            site.narrowed.is_quantized and site.error < math.inf and not judgement.whatever_the_type
+        )
+        if follows and judgement.symptom and is_about_a_range:
+            excused[site] = Judgement("unjudged", "its range was calibrated after a site that is wrong")
+    return excused
 
 
 def _stand_ins(alignment: Alignment, sites: list[Site]) -> dict[Site, list[Site]]:

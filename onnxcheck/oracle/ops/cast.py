@@ -37,6 +37,8 @@ def converted(x: Interval, dtype: np.dtype[Any], saturate: int = 1, opset: int =
         return monotone(np.logical_not, equal(x, number(0, x)))
     if not is_float(dtype):
         return _to_integer(x, dtype)
+    if current().ideal:
+        return retyped(x, np.float64)
     return _to_float8(x, dtype, saturate, opset) if dtype.itemsize == 1 else _to_float(x, dtype)
 
 

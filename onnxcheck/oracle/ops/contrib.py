@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcheck.numerics.dtypes import Array
+from onnxcheck.numerics.dtypes import unpack_rows
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import axis_of, exact, freed, require, rounded
@@ -187,11 +187,10 @@ def embed_layer_normalization(
 
 
 def _fields(packed: Interval, rows: int, bits: int, count: int) -> Interval:
-    """The first `count` numbers of each row of bytes, lowest bits first."""
-    fields: Array = exact(packed).reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & (
-        2**bits - 1
-    )
-    return Interval.of(fields.reshape(rows, -1)[:, :count])
+    """The first `count` numbers of each row. Floats are not packed: zero points, or ideal codes."""
+    if packed.is_float:
+        return reshaped(packed, rows, -1)
+    return Interval.of(unpack_rows(exact(packed), rows, bits, count))
 
 
 @microsoft("MatMulNBits")
@@ -213,10 +212,8 @@ def matmul_n_bits(
         raise NoOracle("the oracle has no MatMulNBits for this layout")
     require(a.shape[-1] == K, f"the input does not have {K} features")
     scales = reshaped(scales, N, -1)
-    if zeros is None:
-        zeros = Interval.of(np.uint8(2 ** (bits - 1)))
-    else:
-        zeros = reshaped(zeros, N, -1) if zeros.is_float else _fields(zeros, N, bits, scales.shape[1])
+    middle = Interval.of(np.uint8(2 ** (bits - 1)))
+    zeros = middle if zeros is None else _fields(zeros, N, bits, scales.shape[1])
     current().fused = True
     weights = dequantize_linear(_fields(b, N, bits, K), scales, zeros, block_size=block_size)
     return summed(matmul(_coarsened(a, accuracy_level, block_size), transpose(weights)), bias)
@@ -224,6 +221,8 @@ def matmul_n_bits(
 
 def _coarsened(a: Interval, accuracy_level: int, block_size: int) -> Interval:
     """The input as the node allows it to be held: float16, bfloat16, or int8 with a scale for each block."""
+    if current().ideal:
+        return a
     if accuracy_level < 4:
         return (
             a.widened(a.magnitude * 2.0 ** (-10 if accuracy_level == 2 else -7)) if accuracy_level > 1 else a

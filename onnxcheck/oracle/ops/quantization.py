@@ -63,6 +63,8 @@ def dequantized(x: Interval, scale: Interval, zero: Interval | None, dtype: Any 
 def quantized(x: Interval, scale: Interval, zero: Interval, saturate: int = 1, opset: int = 24) -> Interval:
     """Divides in the type of `scale`. The result has the type of `zero`."""
     x, offset = converted(x, scale.dtype), retyped(zero, np.float64)
+    if current().ideal:
+        return monotone(np.add, retyped(monotone(np.divide, x, scale), np.float64), offset)
     sure = (x.lo == x.hi) & (scale.lo == scale.hi) & (np.frexp(scale.magnitude)[0] == 0.5)  # a power of two
     # Before it rounds, a backend may add the zero point, and shift signed codes to start at zero.
     shift = offset.magnitude - (0 if zero.is_float else span(zero.dtype)[0])
@@ -135,6 +137,8 @@ def dynamic_quantize_linear(x: Interval) -> tuple[Interval, Interval, Interval]:
 
 def accumulated(sums: Interval) -> Interval:
     """Sums of whole products, taken in float64, as the int32 accumulator holds them."""
+    if current().ideal:
+        return sums
     lo, hi = np.ceil(sums.lo), np.floor(sums.hi)
     lowest, highest = span(np.dtype(np.int32))
     result = Interval.between(sums.value, lo, hi, np.int32)

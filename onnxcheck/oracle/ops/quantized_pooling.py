@@ -10,7 +10,8 @@ from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval, span
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import exact, require, unspecified
-from onnxcheck.oracle.ops.pooling import Windows
+from onnxcheck.oracle.ops.pooling import Windows, average_pool, global_average_pool
+from onnxcheck.oracle.ops.quantization import dequantized, quantized
 from onnxcheck.oracle.registry import NoOracle, kernel
 
 
@@ -57,7 +58,18 @@ def averages(
     return Averages(sums, np.maximum(cells, 1), 0 if y_zero is None else y_zero.item(), gain, disputed)
 
 
+def _ideal_pool(x: Interval, parameters: Sequence[Any], *, channels_last: int, **window: Any) -> Interval:
+    if channels_last:
+        raise NoOracle("the oracle averages ideal codes with their channels first")
+    x_scale, x_zero, y_scale, *rest = parameters
+    real = dequantized(x, x_scale, x_zero)
+    mean = average_pool(real, opset=19, **window) if window else global_average_pool(real)
+    return quantized(mean, y_scale, (rest and rest[0]) or Interval.of(0))
+
+
 def _pool(x: Interval, parameters: Sequence[Interval | None], **attributes: Any) -> Interval:
+    if current().ideal:
+        return _ideal_pool(x, parameters, **attributes)
     given: list[Any] = [None if each is None else exact(each) for each in parameters]
     right = averages(x.value, *given, **attributes)
     low, high = (right if x.is_exact else averages(end, *given, **attributes) for end in (x.lo, x.hi))

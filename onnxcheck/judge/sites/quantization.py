@@ -14,10 +14,10 @@ from onnxcheck.align.narrowing import EIGHT_BIT_UNIT
 from onnxcheck.align.views import Grid, grid_after
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
+from onnxcheck.judge.sites.weights import STEP_NOISE
 from onnxcheck.numerics.distance import distance, l2
 from onnxcheck.numerics.dtypes import Array, is_float_tensor, is_integer
 
-_STEP_NOISE = 1 / math.sqrt(12)  # the rms error of rounding to the nearest step, in steps
 _SAMPLE = 1 << 16  # elements from which a tensor's spread is taken
 _UINT8_STEPS = 255
 
@@ -130,12 +130,12 @@ def _noises(alignment: Alignment, site: Site) -> Iterator[tuple[ir.Value | None,
         data = trace[value]
         if data.size > 1:
             shows_activations |= value in trace
-            yield value, _STEP_NOISE / max(float(_thinned(data).std()), _STEP_NOISE)
+            yield value, STEP_NOISE / max(float(_thinned(data).std()), STEP_NOISE)
     if not shows_activations:  # a fused op may quantise its input inside
         for value, data in alignment.inputs(site).items():
             rms = _rms(data) if _has_floats(data) else 0
             if rms:
-                yield value, _STEP_NOISE * float(np.ptp(data)) / _UINT8_STEPS / rms
+                yield value, STEP_NOISE * float(np.ptp(data)) / _UINT8_STEPS / rms
 
 
 def _coded_tensors(alignment: Alignment, site: Site) -> list[ir.Value]:

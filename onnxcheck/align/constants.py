@@ -1,0 +1,218 @@
+"""Reads the constants of a site as the numbers that they stand for, whether stored as floats or as codes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.views import grid_of
+from onnxcheck.graph.region import Region, attribute_values
+from onnxcheck.numerics.dtypes import Array, is_float, unpack_rows
+
+
+class _Places(NamedTuple):
+    """Where among its inputs an op has codes, their scale and their zero point."""
+
+    codes: int
+    scale: int | None  # None: a later Mul applies it
+    zero: int
+
+
+_OPERANDS = (_Places(0, 1, 2), _Places(3, 4, 5))
+_CODED_INPUTS = {
+    "DequantizeLinear": _OPERANDS[:1],
+    "DynamicQuantizeMatMul": (_Places(1, 2, 3),),
+    "MatMulIntegerToFloat": (_Places(0, 2, 4), _Places(1, 3, 5)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (_Places(0, None, 2), _Places(1, None, 3))),
+    **dict.fromkeys(("QGemm", "QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"), _OPERANDS),
+}
+_BIAS_INPUTS = {"QGemm": 6, "QLinearConv": 8}
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A constant of floats."""
+
+    value: ir.Value
+    stored: Array
+
+    @property
+    def real(self) -> Array:
+        """The numbers that it stands for, in float64."""
+        return self.stored.astype(np.float64)
+
+    def holding(self, real: Array) -> Array:
+        """Returns what the constant would be if it could hold these numbers exactly."""
+        return real
+
+    def __str__(self) -> str:
+        op_types = "".join(f"{reader.op_type}'s " for reader, _ in list(self.value.uses())[:1])
+        return f"{op_types}weight {own_name(self.value)!r}" if self.stored.size > 1 else f"{op_types}constant"
+
+
+@dataclass(frozen=True, eq=False)
+class Coded(Constant):
+    """A quantised constant. Its scale and zero point broadcast against its codes."""
+
+    scale: Array
+    zero: Array
+    axis: int | None = None  # along which the scale changes: from one element to the next, or by blocks
+    block: int = 0
+
+    @cached_property
+    def step(self) -> Array:
+        """The scale of each element, in float64."""
+        return self._spread(self.scale)
+
+    @cached_property
+    def centred(self) -> Array:
+        """The codes less their zero points."""
+        return np.asarray(self.stored.astype(np.float64) - self._spread(self.zero))
+
+    @property
+    def real(self) -> Array:
+        """The numbers that it stands for, in float64."""
+        return np.asarray(self.centred * self.step)
+
+    @np.errstate(all="ignore")
+    def holding(self, real: Array) -> Array:
+        """Returns the fractional codes of these numbers."""
+        return np.asarray(np.where(self.step == 0, 0, real / self.step) + self._spread(self.zero))
+
+    def by_scale(self, array: Array) -> Array:
+        """Arranges one number for each code as [channels, blocks, the elements that share a scale].
+
+        A last block that is not full is padded with zeros.
+        """
+        if self.axis is None:
+            return array.reshape(1, 1, -1)
+        if not self.block:
+            return np.moveaxis(array, self.axis, 0).reshape(array.shape[self.axis], 1, -1)
+        rows = np.moveaxis(array, self.axis, -1).reshape(-1, array.shape[self.axis])
+        return np.pad(rows, [(0, 0), (0, -rows.shape[1] % self.block)]).reshape(len(rows), -1, self.block)
+
+    def _spread(self, parameter: Array) -> Array:
+        wide, shape = parameter.astype(np.float64), self.stored.shape
+        if self.axis is None or wide.size == 1:
+            return np.broadcast_to(wide.reshape(()), shape)
+        if self.block:
+            return wide.take(np.arange(shape[self.axis]) // self.block, self.axis)
+        return np.broadcast_to(np.expand_dims(wide.ravel(), _other_axes(self.axis, len(shape))), shape)
+
+
+class Constants(NamedTuple):
+    """The constants of a region that stand for real numbers, and so not its scales, shapes and indices."""
+
+    found: list[Constant]
+    complete: bool  # false if some codes have a scale that is not known
+
+
+def constants_of(region: Region) -> Constants:
+    """Returns a region's constants. Its nodes must have run, which shows that their shapes fit."""
+    coded: dict[ir.Value, Constant] = {}
+    parameters: set[ir.Value | None] = set()
+    for node in region.nodes:
+        coded |= {each.value: each for each in _coded_inputs(node)}
+        parameters.update(_parameters(node))
+    others = [value for value in region.constants if value not in coded and value not in parameters]
+    floats = [Constant(value, _array(value)) for value in others if is_float(_array(value).dtype)]
+    unknown = [x for x in others if _array(x).dtype.itemsize == 1 and _array(x).dtype != np.bool_]
+    return Constants([x for x in (*coded.values(), *floats) if x.stored.size], complete=not unknown)
+
+
+def _coded_inputs(node: ir.Node) -> Iterator[Coded]:
+    inputs = [*node.inputs, None, None, None]
+    if node.op_type == "MatMulNBits":
+        yield from _packed_weight(node)
+    elif node.op_type == "Gather" and _is_stored(inputs[0]) and (grid := grid_of(node.outputs[0])):
+        assert inputs[0]
+        yield Coded(inputs[0], _array(inputs[0]), np.array(grid.scale, np.float32), np.array(grid.zero))
+    for places in _CODED_INPUTS.get(node.op_type, ()):
+        codes, zero = inputs[places.codes], inputs[places.zero]
+        scale = _later_scale(node) if places.scale is None else inputs[places.scale]
+        if codes and _is_stored(codes) and _is_stored(scale) and (zero is None or _is_stored(zero)):
+            axis = _axis(node, _array(codes).ndim) if _array(scale).size > 1 else None
+            block = node.attributes.get_int("block_size", 0) if axis is not None else 0
+            yield Coded(codes, _array(codes), _array(scale), _array(zero), axis, block)
+    if node.op_type in _BIAS_INPUTS:
+        bias, scales = inputs[_BIAS_INPUTS[node.op_type]], (inputs[1], inputs[4])
+        if bias and all(map(_is_stored, (bias, *scales))):
+            scale = _array(scales[0]) * _array(scales[1]) * node.attributes.get_float("alpha", 1.0)
+            yield Coded(bias, _array(bias), scale, _array(None), -1 if scale.size > 1 else None)
+
+
+def _packed_weight(node: ir.Node) -> Iterator[Coded]:
+    """Yields the weight of a MatMulNBits, with a row for each column of the result."""
+    _, packed, scales, zeros, groups = [*node.inputs, None, None][:5]
+    if (
+        not (packed and _is_stored(packed) and _is_stored(scales))
+        or groups
+        or (zeros and not _is_stored(zeros))
+    ):
+        return
+    attributes = attribute_values(node)
+    rows, bits = attributes["N"], attributes.get("bits", 4)
+    scale = _array(scales).reshape(rows, -1)
+    zero = _array(zeros) if zeros else np.array(2 ** (bits - 1))
+    if zeros:
+        zero = (
+            zero.reshape(rows, -1) if is_float(zero.dtype) else unpack_rows(zero, rows, bits, scale.shape[1])
+        )
+    codes = unpack_rows(_array(packed), rows, bits, attributes["K"])
+    yield Coded(packed, codes, scale, zero, 1, attributes["block_size"])
+
+
+def _later_scale(node: ir.Node) -> ir.Value | None:
+    """Returns the weight's scale in dynamic quantisation: Cast(node) * (the input's scale * that scale)."""
+    for cast in _readers(node, "Cast"):
+        for product in _readers(cast, "Mul"):
+            for scales in (value.producer() for value in product.inputs if value):
+                if scales and scales.op_type == "Mul":
+                    return next(filter(_is_stored, scales.inputs), None)
+    return None
+
+
+def _parameters(node: ir.Node) -> list[ir.Value | None]:
+    """Returns the scales and zero points that a node reads. All other inputs of a QLinear op are codes."""
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        return list(node.inputs[1:])
+    if node.op_type == "MatMulNBits":
+        return list(node.inputs[2:4])
+    if node.op_type.startswith("QLinear") or node.op_type == "QGemm":
+        return [x for x in node.inputs if _is_stored(x) and (_array(x).ndim < 2 or is_float(_array(x).dtype))]
+    inputs = [*node.inputs, None, None, None]
+    return [
+        value
+        for places in _CODED_INPUTS.get(node.op_type, ())
+        for value in (
+            _later_scale(node) if places.scale is None else inputs[places.scale],
+            inputs[places.zero],
+        )
+    ]
+
+
+def _axis(node: ir.Node, rank: int) -> int:
+    if node.op_type == "DequantizeLinear":
+        return node.attributes.get_int("axis", 1) if rank > 1 else 0
+    return 0 if "Conv" in node.op_type or attribute_values(node).get("transB") else -1
+
+
+def _other_axes(axis: int, rank: int) -> tuple[int, ...]:
+    return tuple(each for each in range(rank) if each != axis % rank)
+
+
+def _readers(node: ir.Node, op_type: str) -> list[ir.Node]:
+    return [reader for reader in node.outputs[0].consumers() if reader.op_type == op_type]
+
+
+def _is_stored(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def _array(value: ir.Value | None) -> Array:
+    """Returns a constant's data. An input that is left out is a zero point of 0."""
+    return np.zeros((), np.uint8) if value is None or value.const_value is None else value.const_value.numpy()
