@@ -117,6 +117,10 @@ class Alignment:
         region = self.original.graph.behind(site.original.outputs[0], read)
         return region if read.issuperset(region.inputs) else None
 
+    def bypassed(self, site: Site) -> set[ir.Value]:
+        """Returns the tensors that a site's original nodes read, and its converted ones do not."""
+        return set(site.original.inputs) - {self.twins[value].original for value in site.converted.inputs}
+
     def was_rerun(self, site: Site) -> bool:
         """Tells whether a site's original nodes ran again, so that its expected result is not the trace's."""
         return site.original in self.original.store

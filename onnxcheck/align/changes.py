@@ -47,16 +47,25 @@ def settings_changed(alignment: Alignment, site: Site) -> Iterator[Change]:
     before, after = _working_nodes(alignment, site)
     same_ops = [node.op_type for node in before] == [node.op_type for node in after]
     couples = zip(before, after, strict=True) if same_ops else _couples_by_op(before, after)
-    if site.narrowed.is_quantized:
-        explained = thresholds.QUANTIZED_WEIGHT_MAX_GAP
-    else:
-        explained = thresholds.NARROW_FLOAT_SITE_UNITS * site.narrowed.unit
     for original, converted in couples:
         yield from _attributes_changed(
             alignment, original, converted, ("to", "value") if site.narrowed else ()
         )
         if same_ops:
-            yield from _constants_changed(alignment, original, converted, explained)
+            yield from _constants_changed(alignment, original, converted, _rounding_gap(site))
+
+
+def dropped(alignment: Alignment, site: Site) -> list[ir.Node]:
+    """Returns the original's nodes whose op the site has lost, if that is all that changed there."""
+    before, after = _working_nodes(alignment, site)
+    ops_before, ops_after = (Counter(node.op_type for node in nodes) for nodes in (before, after))
+    if (
+        ops_after - ops_before
+        or _hosts(alignment, site, before, after)
+        or any(settings_changed(alignment, site))
+    ):
+        return []
+    return [node for node in before if node.op_type in ops_before - ops_after]
 
 
 def draw_changed(alignment: Alignment, site: Site) -> list[Change]:
@@ -110,7 +119,7 @@ def _ops_changed(
     if gone and new and not site.narrowed.is_quantized:
         yield Change("op", f"{_listed(gone)} became {_listed(new)}")
     elif gone and not new:
-        hosts = Counter(node.op_type for node in after if _has_new_constants(alignment, node, before))
+        hosts = _hosts(alignment, site, before, after)
         fate = f"folded wrongly into {_listed(hosts)}" if hosts else "dropped"
         yield Change("op", f"{_listed(gone)} was {fate}")
     elif new and not gone:
@@ -176,13 +185,27 @@ def _constants_changed(
             yield Change("constant", f"{original.op_type}'s constant {difference}")
 
 
-def _has_new_constants(alignment: Alignment, node: ir.Node, originals: list[ir.Node]) -> bool:
+def _rounding_gap(site: Site) -> float:
+    """Returns the gap up to which a constant has only changed its type."""
+    if site.narrowed.is_quantized:
+        return thresholds.QUANTIZED_WEIGHT_MAX_GAP
+    return thresholds.NARROW_FLOAT_SITE_UNITS * site.narrowed.unit
+
+
+def _hosts(alignment: Alignment, site: Site, before: list[ir.Node], after: list[ir.Node]) -> Counter[str]:
+    """Returns the ops into whose constants something may have been folded."""
+    return Counter(x.op_type for x in after if _has_new_constants(alignment, x, before, _rounding_gap(site)))
+
+
+def _has_new_constants(
+    alignment: Alignment, node: ir.Node, originals: list[ir.Node], explained: float
+) -> bool:
     """Tells whether a node has a constant that no original node of its op had, beyond a change of type."""
     original, converted = alignment.original, alignment.converted
     before = [x for one in originals if one.op_type == node.op_type for x in one.inputs]
     known = [original[x] for x in before if x and original.graph.is_fixed(x)]
     own = (converted[x] for x in node.inputs if x and converted.graph.is_fixed(x))
-    return any(all(describe_difference(was, now) for was in known) for now in own)
+    return any(all(describe_difference(was, now, explained) for was in known) for now in own)
 
 
 @np.errstate(all="ignore")

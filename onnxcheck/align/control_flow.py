@@ -36,8 +36,11 @@ def branch_nodes(node: ir.Node, *, then: bool) -> Iterator[list[ir.Node]]:
         yield [ir.node("Identity", [inner], outputs=[joined], name=f"{node.name}{_COPY}{index}")]
 
 
-def first_iterations(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
-    """Yields copies of the body of a Loop or a Scan. Nothing reads their results: the node itself still runs."""
+def first_iterations(node: ir.Node, read: Read) -> Iterator[tuple[list[ir.Node], list[ir.Value]]]:
+    """Yields copies of the body of a Loop or a Scan, each with its outputs.
+
+    Only the next copy reads those: the node itself still runs.
+    """
     attributes = attribute_values(node)
     body, scanned = attributes["body"], attributes.get("num_scan_inputs", 0)
     carried = list(node.inputs[1:] if node.op_type == "Loop" else node.inputs[:-scanned])
@@ -52,10 +55,10 @@ def first_iterations(node: ir.Node, read: Read) -> Iterator[list[ir.Node]]:
             slices = list(_slices(node, scanned, index, tag, read))
             if not slices:
                 return
-            yield slices
+            yield slices, []
             given = [*carried, *(each.outputs[0] for each in slices)]
         copy = _instance(body, given, tag)
-        yield list(copy)
+        yield list(copy), list(copy.outputs)
         carried = list(copy.outputs[: len(carried)])
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Twin
+from onnxcheck.align.refine import Answer, Referee
 from onnxcheck.align.trace import Branch, Trace
 from onnxcheck.align.views import View
 
@@ -22,27 +23,61 @@ class Detours:
 
     turned: set[str] = field(default_factory=set)  # those that must go against their own condition
     conditions: dict[str, ir.Value] = field(default_factory=dict)  # the original's, where it had no twin
+    on_trial: str = ""  # one that was turned only to see whether its other branch is the right one
+    tried: set[str] = field(default_factory=set)
+    swapped: set[str] = field(default_factory=set)  # those for which it was
 
-    def learn_from(self, alignment: Alignment) -> bool:
-        """Looks for Ifs that went another way than the original's values send them. Returns whether any did."""
-        turned = set[str]()
-        for name, branch in alignment.converted.branches.items():
-            condition = branch.condition
-            if condition not in alignment.twins and (counterpart := _counterpart(alignment, branch)):
-                self.conditions[name], then = counterpart.condition, counterpart.then
-            elif condition in alignment.twins or condition in alignment.keys:
-                then = bool(alignment.given(condition).item())
-            else:
-                continue
-            if then != branch.then:
-                turned.add(name)
+    def learn_from(self, alignment: Alignment, referee: Referee) -> bool:
+        """Looks for Ifs that should take their other branch. Returns whether any was turned."""
+        branches = alignment.converted.branches
+
+        def answers(name: str) -> set[Answer]:
+            made = (value for node in branches[name].nodes for value in node.outputs)
+            return {referee(alignment, alignment.sites[value]) for value in made if value in alignment.sites}
+
+        if name := self.on_trial:
+            self.on_trial = ""
+            if (
+                name not in branches
+                or answers(name) != {"same"}
+                or not _has_results(alignment, branches[name])
+            ):
+                self.turned ^= {name}
+                return True
+            if self._way_of_original(alignment, name) != branches[name].then:
+                self.swapped.add(name)
+        turned = {
+            x
+            for x in branches.keys() - self.swapped
+            if self._way_of_original(alignment, x) != branches[x].then
+        }
+        if not turned:
+            self.on_trial = next(
+                (x for x in branches if x not in self.tried and "different" in answers(x)), ""
+            )
+            turned = {self.on_trial} - {""}
+            self.tried |= turned
         self.turned ^= turned
         return bool(turned)
+
+    def _way_of_original(self, alignment: Alignment, name: str) -> bool:
+        """Returns whether the original's values send an If to its first branch."""
+        branch = alignment.converted.branches[name]
+        if branch.condition not in alignment.twins and (counterpart := _counterpart(alignment, branch)):
+            self.conditions[name] = counterpart.condition
+            return counterpart.then
+        is_known = branch.condition in alignment.twins or branch.condition in alignment.keys
+        return bool(alignment.given(branch.condition).item()) if is_known else branch.then
 
     def conditions_in(self, converted: Trace) -> dict[ir.Value, Twin]:
         """Returns the pairs of conditions, for a new trace of the converted model."""
         known = self.conditions.keys() & converted.branches.keys()
         return {converted.branches[name].condition: Twin(self.conditions[name], _BOOLEANS) for name in known}
+
+
+def _has_results(alignment: Alignment, branch: Branch) -> bool:
+    """Tells whether what an If gives has a twin."""
+    return bool(branch.nodes) and branch.nodes[-1].outputs[0] in alignment.sites
 
 
 def _counterpart(alignment: Alignment, branch: Branch) -> Branch | None:

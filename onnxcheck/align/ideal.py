@@ -27,10 +27,10 @@ class IdealSite:
     site: Site
     original: Region  # the site's own nodes, or more where that makes both sides read the same tensors
 
-    def original_result(self, *, with_bounds: bool = False) -> Interval:
-        """Returns the original's result. Its bounds are those of float32."""
+    def original_result(self, constants: Mapping[ir.Value, Array], *, with_bounds: bool = False) -> Interval:
+        """Returns the original's result, with these arrays in place of its constants. Bounds are float32's."""
         inputs = {value: _widened(self.alignment.original[value]) for value in self.original.inputs}
-        result = _evaluated(self.original, inputs, with_bounds=with_bounds)
+        result = _evaluated(self.original, inputs | dict(constants), with_bounds=with_bounds)
         value, lo, hi = (self._clipped(each) for each in (result.value, result.lo, result.hi))
         return Interval(value, lo, hi, np.dtype(np.float64))
 

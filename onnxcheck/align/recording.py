@@ -78,8 +78,9 @@ class _Recorder:
                     continue
                 is_loop = node.op_identifier() in (("", "Loop", ""), ("", "Scan", ""))
                 if is_loop and self._graph.opsets[""] >= _FIRST_MODERN_SCAN:
-                    for part in first_iterations(node, self._read):
+                    for part, outputs in first_iterations(node, self._read):
                         self._lay_out(part, loop or node)
+                        self._trace.carried.setdefault(node, []).extend(outputs)
             except MissingTensor:
                 pass  # then it stays one node
             self._add(node, loop)

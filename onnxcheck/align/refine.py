@@ -1,6 +1,6 @@
 """Aligns two traces, by walking the converted model until its pairs stand.
 
-A walk pairs generously, so it can be wrong in three ways:
+A walk pairs generously, so it can be wrong in these ways:
 
 - A pair is false, since the conversion moved something across it, such as a scale. Then a later site is
   wrong when it is given the original's inputs, and right when it is given the converted model's own.
@@ -8,9 +8,11 @@ A walk pairs generously, so it can be wrong in three ways:
   before it is another function, and together with the sites after it the same one.
 - A fault is so large that its tensor was not recognised, and nothing after it was. Then putting the right
   one of the original's tensors in its place makes what follows agree again.
+- A wrong tensor happens to resemble a later one of the original's. Then two sites are wrong, and with the
+  tensor that has its place only one is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import onnx_ir as ir
@@ -20,7 +22,7 @@ from onnxcheck.align.alignment import Alignment, Site, Twin
 from onnxcheck.align.flat_graph import FlatGraph, results
 from onnxcheck.align.matching import Option
 from onnxcheck.align.trace import Trace
-from onnxcheck.align.twins import Guidance
+from onnxcheck.align.twins import Guidance, is_same_kind, retyped_twin
 from onnxcheck.align.walk import Walk
 
 Answer = Literal["same", "different", "open"]
@@ -33,11 +35,14 @@ def align(original: Trace, converted: Trace, fixed: dict[ir.Value, Twin], refere
     guidance, searched = Guidance(dict(fixed)), set[ir.Value]()
     walk = Walk.through(original, converted, guidance)
     for _ in range(thresholds.MAX_WALKS):
-        if not (
+        has_learnt = (
             _doubt_false_pairs(walk.alignment, guidance)
             or _find_missed_pairs(walk, guidance, searched)
+            or _pair_iterations(walk.alignment, guidance, referee)
             or _undo_false_pairs(walk, guidance, referee)
-        ):
+            or _undo_chance_pairs(walk, guidance, referee)
+        )
+        if not has_learnt:
             break
         walk = Walk.through(original, converted, guidance)
     return walk.alignment
@@ -71,6 +76,20 @@ def _drifted_before(alignment: Alignment, site: Site, limit: float) -> set[Site]
     return found
 
 
+def _pair_iterations(alignment: Alignment, guidance: Guidance, referee: Referee) -> bool:
+    """Pairs what the bodies of a doubtful loop carry from one iteration to the next, by its position."""
+    before, original, converted = len(guidance.fixed), alignment.original, alignment.converted
+    for site in alignment.sites.values():
+        was = original.carried.get(site.original.nodes[-1], [])
+        now = converted.carried.get(site.converted.nodes[-1], [])
+        if len(was) == len(now) > 0 and referee(alignment, site) != "same":
+            for one, other in zip(was, now, strict=True):
+                is_made = not (original.graph.is_fixed(one) or converted.graph.is_fixed(other))
+                if is_made and other not in alignment.twins and is_same_kind(one, other):
+                    guidance.fixed[other] = retyped_twin(one, other)
+    return len(guidance.fixed) > before
+
+
 def _undo_false_pairs(walk: Walk, guidance: Guidance, referee: Referee) -> bool:
     """Unpairs each tensor whose site is another function only because it ends there."""
     before = len(guidance.unpaired)
@@ -90,13 +109,13 @@ def _agrees_without(walk: Walk, guidance: Guidance, value: ir.Value, referee: Re
     tensor must take over the twin.
     """
     alignment, trial, graph = walk.alignment, walk.copy(), walk.alignment.converted.graph
-    producer, inside, visits, has_evidence = value.producer(), {value}, 0, False
+    producer, inside, has_evidence = value.producer(), {value}, False
     assert producer is not None
     guidance.unpaired.add(value)
     trial.revisit(producer)
-    for node in (node for node in graph.nodes if not inside.isdisjoint(graph.variables(node))):
-        visits += 1
-        if visits > thresholds.MISSED_PAIR_LOOKAHEAD:
+    readers = (node for node in graph.nodes if not inside.isdisjoint(graph.variables(node)))
+    for number, node in enumerate(readers):
+        if number >= thresholds.MISSED_PAIR_LOOKAHEAD:
             return False
         trial.revisit(node)
         for output in results(node):
@@ -111,6 +130,40 @@ def _agrees_without(walk: Walk, guidance: Guidance, value: ir.Value, referee: Re
                 has_evidence |= new.original.outputs[0] is alignment.twins[value].original
         inside.update(output for output in results(node) if output not in trial.alignment.twins)
     return has_evidence
+
+
+def _undo_chance_pairs(walk: Walk, guidance: Guidance, referee: Referee) -> bool:
+    """Pairs a tensor by its place and against its values, where fewer sites are then wrong."""
+    alignment = walk.alignment
+
+    def wrong(attempt: Alignment, nodes: Sequence[ir.Node]) -> int:
+        sites = filter(None, (attempt.sites.get(x) for node in nodes for x in node.outputs))
+        return sum(referee(attempt, site) == "different" for site in sites)
+
+    for value, site in alignment.sites.items():
+        places = [] if value in guidance.fixed else _places_skipped(walk, site)
+        nodes = [site.converted.nodes[-1], *_nodes_after(alignment.converted.graph, value)] if places else []
+        if (before := wrong(alignment, nodes)) < 2:
+            continue
+        for place in places:
+            guidance.fixed[value], attempt = retyped_twin(place, value), walk.copy()
+            for node in nodes:
+                attempt.revisit(node)
+            if wrong(attempt.alignment, nodes) < before:
+                return True
+        del guidance.fixed[value]
+    return False
+
+
+def _places_skipped(walk: Walk, site: Site) -> list[ir.Value]:
+    """Returns the results with no twin of the original's nodes that read just what a site's converted ones do."""
+    graph, [value] = walk.alignment.original.graph, site.converted.outputs
+    read = {walk.alignment.twins[x].original for x in site.converted.inputs}
+    readers = dict.fromkeys(
+        node for x in site.converted.inputs for node in graph.readers[walk.alignment.twins[x].original]
+    )
+    places = (node.outputs[0] for node in readers if set(graph.variables(node)) == read)
+    return [place for place in places if place not in walk.taken and is_same_kind(place, value)]
 
 
 def _find_missed_pairs(walk: Walk, guidance: Guidance, searched: set[ir.Value]) -> bool:
@@ -141,7 +194,10 @@ def _proven_twin(walk: Walk, value: ir.Value) -> Twin | None:
         return sum(not _is_far_off(x) and matcher.is_telling(x.original.outputs[0]) for x in sites)
 
     best, best_count = None, agreeing(walk.alignment)
-    for option in sorted(options, key=Option.weighted_gap)[: thresholds.MISSED_PAIR_OPTIONS]:
+    # After a large fault the values say little, so the nearest are tried as well as the closest.
+    closest = sorted(options, key=Option.weighted_gap)[: thresholds.MISSED_PAIR_OPTIONS]
+    nearest = [x for x in options if not x.view.layout][: thresholds.MISSED_PAIR_OPTIONS]
+    for option in dict.fromkeys([*nearest, *closest]):
         twin = Twin(option.original, option.view)
         attempt = walk.assuming(value, twin)
         attempt.visit(ahead)

@@ -44,6 +44,7 @@ class Trace:
     segments: list[list[ir.Node]] = field(default_factory=list)  # the nodes that ran together in one session
     borrowed: dict[ir.Value, ir.Value] = field(default_factory=dict)  # random results from the other model
     branches: dict[str, Branch] = field(default_factory=dict)  # by the name of the If
+    carried: dict[ir.Node, list[ir.Value]] = field(default_factory=dict)  # by a loop's first iterations
     breakdown: Breakdown | None = None
 
     def __contains__(self, value: ir.Value) -> bool:

@@ -70,14 +70,14 @@ class TwinChooser:
         outputs = results(node)
         if draws(node):
             borrowed = self._converted.borrowed
-            return {x: _retyped_twin(borrowed[x], x) for x in outputs if x in borrowed}
+            return {x: retyped_twin(borrowed[x], x) for x in outputs if x in borrowed}
         if not (self._same_backend and reads_plain):
             return {}
         if any(x in self._guidance.doubted or self._stays_inside(x) for x in outputs):
             return {}
         for peer in sorted(peers, key=lambda x: (x.outputs[0] in taken, x.name != node.name)):
             if self._is_copy(peer, node) and len(results(peer)) == len(outputs):
-                twins = {x: _retyped_twin(y, x) for x, y in zip(outputs, results(peer), strict=True)}
+                twins = {x: retyped_twin(y, x) for x, y in zip(outputs, results(peer), strict=True)}
                 if all(self._may_pair(value, twin.original) for value, twin in twins.items()):
                     return twins
         return {}
@@ -146,8 +146,8 @@ class TwinChooser:
         original = (named or free)[0]
         if fitting := [x for x in hinted if x.original is original]:
             return min(fitting, key=Option.weighted_gap)
-        if _same_kind(original, clues.value):
-            return Option(*_retyped_twin(original, clues.value), math.inf)
+        if is_same_kind(original, clues.value):
+            return Option(*retyped_twin(original, clues.value), math.inf)
         return None
 
     def _past_activation(self, twin: Twin) -> Twin:
@@ -240,12 +240,14 @@ def _op_type_behind(value: ir.Value) -> str:
     return producer.op_type if producer else ""
 
 
-def _same_kind(original: ir.Value, converted: ir.Value) -> bool:
+def is_same_kind(original: ir.Value, converted: ir.Value) -> bool:
+    """Tells whether two tensors have the same type, or both have floats."""
     was, now = original.dtype, converted.dtype
     return not (was and now) or was == now or (was.is_floating_point() and now.is_floating_point())
 
 
-def _retyped_twin(original: ir.Value, converted: ir.Value) -> Twin:
+def retyped_twin(original: ir.Value, converted: ir.Value) -> Twin:
+    """Returns the twin of a converted tensor that differs from it in type at most."""
     if isinstance(original.type, ir.TensorType) and isinstance(converted.type, ir.TensorType):
         return Twin(original, View(original.type.dtype.numpy(), converted.type.dtype.numpy()))
     return Twin(original, View())

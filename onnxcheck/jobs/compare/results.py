@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
-from onnxcheck.align.alignment import Alignment, own_names
+from onnxcheck.align.alignment import Alignment, Site, own_names
+from onnxcheck.align.changes import dropped
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
 from onnxcheck.findings import Finding, SiteResult, Symptom
@@ -51,9 +52,12 @@ class SiteResults:
         # A site in a loop's body says more than the loop that it makes wrong.
         loops = alignment.original.graph.loops
         wrong_loops = {loops.get(x.site.original.nodes[-1]) for x in judged if _fails_for_good(x.judgement)}
+        wrong_results = {x.site.original.outputs[0] for x in judged if _fails_for_good(x.judgement)}
         for each in judged:
             if each.site.original.nodes[-1] in wrong_loops:
                 self._ledger.mark(each.site.node_names, "unjudged", "its body has a finding")
+            elif each.judgement.symptom and not wrong_results.isdisjoint(alignment.bypassed(each.site)):
+                self._ledger.mark(each.site.node_names, "unjudged", "it bypasses a node that has a finding")
             else:
                 self._add_judgement(alignment, each, sample)
             self._add_errors(alignment, each)
@@ -123,8 +127,11 @@ class SiteResults:
         self._ledger.record(names, judgement)
         if not judgement.symptom:
             return
-        self._ledger.mark(names, "fail")
-        if not any(names in finding.places for finding in self._findings.values()):
+        culprits = _culprits(alignment, judged.site)
+        self._ledger.mark(culprits, "fail")
+        self._ledger.mark(names, "unjudged", "a node of its site has a finding")
+        places = (set(place) for finding in self._findings.values() for place in finding.places)
+        if not any(place <= set(culprits) or place >= set(culprits) for place in places if place):
             self._merge(self._site_finding(alignment, judged, sample))
 
     def _add_errors(self, alignment: Alignment, judged: JudgedSite) -> None:
@@ -152,7 +159,7 @@ class SiteResults:
             remarks.append("the original is quantised here too, so it is held to equal precision")
         inputs = {name_of(value): data for value, data in alignment.inputs(site).items()}
         return replace(
-            self._finding(judgement.symptom, site.node_names, judgement.cause, sample),
+            self._finding(judgement.symptom, _culprits(alignment, site), judgement.cause, sample),
             output=own_name(site.original.outputs[0]),
             subgraph=subgraph(site.original, inputs),
             error_map=None if site.failure else error_map(*alignment.results(site)),
@@ -187,6 +194,12 @@ def converted_names_remark(converted: Sequence[str], original: Sequence[str]) ->
         return []
     more = ", ..." if converted[_SHOWN_NAMES:] else ""
     return [f"in the converted model: {', '.join(converted[:_SHOWN_NAMES])}{more}"]
+
+
+def _culprits(alignment: Alignment, site: Site) -> list[str]:
+    """Returns the nodes to blame for a site. A dropped one is in the site of each of its readers."""
+    names = filter(None, map(own_name, dropped(alignment, site)))
+    return list(dict.fromkeys(names)) or site.node_names
 
 
 def _fails_for_good(judgement: Judgement) -> bool:

@@ -1,5 +1,6 @@
 """Runs both models on one sample, and aligns them."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class AlignedSample:
     alignment: Alignment
     meter: OutputMeter
     outputs: dict[str, ConvertedOutput]  # by the original's names
+    swapped: list[ir.Value]  # a result of each converted If whose other branch is the right one
 
     def decoded(self, results: Mapping[str, Value]) -> dict[str, Value]:
         """Translates the converted model's outputs to the original's names and types, where their shapes fit."""
@@ -76,16 +78,20 @@ class Aligner:
         original = self._record_original(sample)
         detours = Detours()
         alignment, outputs = self._align(original, views, detours)
-        for _ in range(thresholds.MAX_WALKS):
-            if not detours.learn_from(alignment):
+        for number in itertools.count():
+            if (number >= thresholds.MAX_WALKS and not detours.on_trial) or not detours.learn_from(
+                alignment, self.referee
+            ):
                 break
             alignment, outputs = self._align(original, views, detours)
+        branches = alignment.converted.branches
+        swapped = [branches[name].nodes[-1].outputs[0] for name in branches if name in detours.swapped]
         right = {name: original[original.outputs[name]] for name in goal.outputs if name in outputs}
         if not right:
             raise InputError(
                 f"--outputs {goal.outputs[0]}: the converted model has no such output; try --map"
             )
-        return AlignedSample(alignment, OutputMeter(goal, right, sample.feeds), outputs)
+        return AlignedSample(alignment, OutputMeter(goal, right, sample.feeds), outputs, swapped)
 
     def _record_original(self, sample: Sample) -> Trace:
         loaded = self.models[0]

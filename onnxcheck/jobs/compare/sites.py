@@ -17,6 +17,7 @@ from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.sites import quantization
+from onnxcheck.judge.sites.failures import swapped_branches
 from onnxcheck.judge.sites.quantization import Fit
 from onnxcheck.judge.sites.site import SiteJudge, is_reduced, weigh
 from onnxcheck.numerics.distance import distance
@@ -44,6 +45,9 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
         if settings.fail_fast and judgements[site].symptom and not is_reduced(site, policy):
             break
 
+    judgements |= {
+        site: swapped_branches() for site in judgements if site.converted.outputs[0] in aligned.swapped
+    }
     judgements |= _after_another_function(alignment, judgements, policy)
 
     # Every site that is wrong gets its impact, however many others there are.

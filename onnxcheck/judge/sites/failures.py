@@ -52,6 +52,14 @@ def another_function(alignment: Alignment, site: Site, sameness: Sameness) -> Ju
     return replace(judgement, cause=judgement.cause or sameness.hint, whatever_the_type=True)
 
 
+def swapped_branches() -> Judgement:
+    """Returns the failure of an If that takes the wrong branch, though it gets the right values."""
+    seen = symptom("value", "it takes one branch, and the other has the original's result")
+    return Judgement.failed(
+        seen, "its branches are swapped, or its condition is negated", whatever_the_type=True
+    )
+
+
 def with_other_special_values(alignment: Alignment, site: Site) -> Judgement:
     """Describes a site whose error is infinite: its shape, its type, or its NaN and infinities differ."""
     expected, actual = alignment.results(site)

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.changes import gain
-from onnxcheck.align.constants import Coded, constants_of
+from onnxcheck.align.constants import Coded, Constant, constants_of
 from onnxcheck.align.ideal import IdealSite
 from onnxcheck.align.narrowing import types_in
 from onnxcheck.align.refine import Answer
@@ -71,9 +71,11 @@ class _Comparison:
 
     def __init__(self, ideal: IdealSite) -> None:
         self._ideal = ideal
-        self._right = ideal.original_result().value
+        self._right = ideal.original_result({}).value
         self._sources = constants_of(ideal.original).found
         self._origins = origins(self._sources, constants_of(ideal.site.converted).found)
+        kept = {x.source for x in self._origins if not x.fault}
+        self._lost = [source for source in self._sources if source not in kept]
 
     def sameness(self) -> Sameness:
         """Takes the first step, and the second if that does not decide."""
@@ -118,9 +120,8 @@ class _Comparison:
 
     def _estimates(self) -> list[Estimate]:
         """Estimates the constants. A rounding is its source, unless another constant has been folded away."""
-        kept = {x.source for x in self._origins if not x.fault}
-        nothing_folded = kept.issuperset(self._sources)
-        folded_narrow = any(x.stored.itemsize == 2 and not isinstance(x, Coded) for x in self._sources)
+        nothing_folded = not self._lost
+        folded_narrow = any(map(_is_narrow_float, self._sources))
         return [
             Estimate(x.right)
             if x.right is not None and not x.fault and (nothing_folded or x.out_of_range)
@@ -131,15 +132,21 @@ class _Comparison:
     def _is_explained(self, result: Array, estimates: Sequence[Estimate]) -> bool:
         """Tells whether the constants' uncertainties and the rounding of float32 explain a difference."""
         allowed = np.zeros(2)
-        seeds = range(thresholds.NOISE_MAX_DRAWS // 2) if any(x.uncertainties for x in estimates) else ()
+        # A fusion may put the exact value in the place of a narrow one, as that of the root of 2 in Gelu.
+        lost = {x.value: estimate(Origin(x), folded_narrow=False) for x in self._lost if _is_narrow_float(x)}
+        is_uncertain = bool(lost) or any(x.uncertainties for x in estimates)
+        seeds = range(thresholds.NOISE_MAX_DRAWS // 2 if is_uncertain else 0)
         # Opposite draws move each near tie both ways.
         for seed, sign in ((seed, sign) for seed in seeds for sign in (1, -1)):
             rng = np.random.default_rng(seed)
             spread = gaps(result, self._result([x.drawn(rng, sign) for x in estimates]))
+            if lost:
+                drawn = {value: each.drawn(rng, sign) for value, each in lost.items()}
+                spread += gaps(self._right, self._ideal.original_result(drawn).value)
             allowed = np.maximum(allowed, np.nan_to_num(spread, posinf=0))
             if (gaps(result, self._right) <= allowed).all():
                 return True
-        bounds = self._ideal.original_result(with_bounds=True)
+        bounds = self._ideal.original_result({}, with_bounds=True)
         nearest = np.where(bounds.contains(result), result, result.clip(bounds.lo, bounds.hi))
         return bool((gaps(result, nearest) <= allowed).all())
 
@@ -149,6 +156,10 @@ class _Comparison:
         return self._ideal.converted_result(
             {x.value: x.holding(y) for x, y in zip(constants, reals, strict=True)}
         )
+
+
+def _is_narrow_float(constant: Constant) -> bool:
+    return constant.stored.itemsize <= 2 and not isinstance(constant, Coded)
 
 
 def _agree(right: Array, result: Array) -> bool:

@@ -50,7 +50,7 @@ class SiteJudge:
 
     def same_function(self, alignment: Alignment, site: Site) -> Answer:
         """Says whether a site's sides are the same function. Without a narrow type, its results show that."""
-        if self._has_two_questions(site):
+        if self._has_two_questions(alignment, site):
             return self._function(alignment, site).answer
         judgement = self.judge(alignment, site, [])
         return "different" if judgement.symptom else "open" if judgement.doubt else "same"
@@ -58,13 +58,20 @@ class SiteJudge:
     def judge(self, alignment: Alignment, site: Site, fits: Sequence[Fit]) -> Judgement:
         """Judges a site by its own error. `fits` says how its values lie on their quantised ranges."""
         if site not in self._judgements:
-            sameness = self._function(alignment, site) if self._has_two_questions(site) else Sameness("open")
+            sameness = (
+                self._function(alignment, site)
+                if self._has_two_questions(alignment, site)
+                else Sameness("open")
+            )
             self._judgements[site] = _judge(alignment, site, self.policy, fits, sameness)
         return self._judgements[site]
 
-    def _has_two_questions(self, site: Site) -> bool:
+    def _has_two_questions(self, alignment: Alignment, site: Site) -> bool:
+        """Tells whether the function is judged apart: where a narrow type blurs it, or an attribute changed."""
         gave_results = not (site.failure or site.copied) and site.error < math.inf
-        return gave_results and bool(site.unit) and not self.policy.has_tolerances
+        if not gave_results or self.policy.has_tolerances:
+            return False
+        return bool(site.unit) or any(x.kind == "attribute" for x in settings_changed(alignment, site))
 
     def _function(self, alignment: Alignment, site: Site) -> Sameness:
         if site.converted not in self._functions:
@@ -95,7 +102,7 @@ def weigh(
 def _judge(
     alignment: Alignment, site: Site, policy: Policy, fits: Sequence[Fit], sameness: Sameness
 ) -> Judgement:
-    is_same = sameness.answer == "same"
+    is_same = sameness.answer == "same" and bool(site.unit)  # float64 is held to more than that says
     if sameness.answer == "different" and not bounds.is_unaligned(site):
         judgement = failures.another_function(alignment, site, sameness)
     elif is_reduced(site, policy):
@@ -157,6 +164,8 @@ def _at_reduced_precision(
 
 
 def _notes_on(sameness: Sameness, site: Site) -> list[Note]:
+    if not site.unit:
+        return []
     if sameness.obstacle:
         held_to = f"the rounding of {site.narrowed.name or 'its type'}"
         return [
