@@ -262,9 +262,13 @@ FEW_CODES_SHARE = 1 / 8
 # Tuned.
 FEW_CODES_MIN_IMPACT = 0.05
 
-# A conversion that passes with an end-to-end error above this gets an `accuracy` note.
-# Tuned.
-LARGE_CONVERSION_ERROR = 0.25
+# A conversion that passes with an end-to-end error above this gets a note that gives the reason.
+# Tuned: several times what float16 costs a sound model, and less than 8 bits do.
+LARGE_CONVERSION_ERROR = 0.01
+
+# A default session may take a site this many times its own error from its result, unless it saturates.
+# Tuned: a fused kernel may quantise an activation that the graph leaves in float.
+DEPLOYED_SITE_MARGIN = 4
 
 # Impacts are measured for every site that is wrong, and for this many others, since each takes a run.
 # Tuned.
