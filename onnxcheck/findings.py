@@ -81,6 +81,7 @@ class Finding(Symptom, frozen=True, kw_only=True):
     error_map: ErrorMap | None = None  # of `output`
     remarks: list[str] = []
     reproducer: str | None = None
+    max_error: float | None = None  # of `compare`: the --max-error, if the finding is that it was missed
 
 
 class Note(Struct, frozen=True, kw_only=True):
@@ -118,6 +119,7 @@ class Remedy(Struct, frozen=True, kw_only=True):
 
     nodes: list[str]
     relative_error: float  # of the worst output, in a run with these nodes kept
+    weight_share: float = 0.0  # of the original's weights, by number, that these nodes hold
 
 
 class CaseResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -137,6 +139,9 @@ class OutputError(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # One of the two is given, unless shapes, types or non-finite values differ.
     relative_error: float | None  # L2, of floats
     unequal_share: float | None = None  # of integers, booleans and strings
+    deployed_error: float | None = (
+        None  # of `compare`: `relative_error` in a default session, if that ran too
+    )
 
 
 class Report(Struct, kw_only=True):

@@ -266,7 +266,16 @@ FEW_CODES_MIN_IMPACT = 0.05
 # Tuned: several times what float16 costs a sound model, and less than 8 bits do.
 LARGE_CONVERSION_ERROR = 0.01
 
+# That reason names a site whose result drifts this many times as far as what it reads.
+# Tuned: sound sites of quantised models reach about half of it.
+MAGNIFYING_FACTOR = 10
+
+# What saturation takes from a site is estimated to within this factor.
+# Tuned: the estimate is from a sample of the products, and leaves out the bias and the activation.
+SATURATION_ESTIMATE_FACTOR = 4
+
 # A default session may take a site this many times its own error from its result, unless it saturates.
+# The same holds for the model as a whole.
 # Tuned: a fused kernel may quantise an activation that the graph leaves in float.
 DEPLOYED_SITE_MARGIN = 4
 

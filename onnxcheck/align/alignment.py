@@ -68,6 +68,13 @@ class Alignment:
         self.keys[value] = key = object()
         self.original.store[key] = data
 
+    def with_result(self, site: Site, result: Value) -> Site:
+        """Replaces a site's converted result by one in the original's type and layout. Returns the new site."""
+        [value] = site.converted.outputs
+        self.remember(value, site.view.encode(result))
+        self.sites[value] = replace(site, error=distance(*self.results(site)))
+        return self.sites[value]
+
     def forget(self, value: ir.Value) -> None:
         """Drops what is known of a converted tensor, before its node runs again."""
         self.twins.pop(value, None)

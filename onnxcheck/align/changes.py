@@ -33,7 +33,11 @@ class Change(NamedTuple):
 def changes(alignment: Alignment, site: Site) -> list[Change]:
     """Returns what the conversion changed in a site, settings first."""
     before, after = _working_nodes(alignment, site)
-    found = [*settings_changed(alignment, site), *_ops_changed(alignment, site, before, after)]
+    found = [
+        *_casts_misdeclared(site),
+        *settings_changed(alignment, site),
+        *_ops_changed(alignment, site, before, after),
+    ]
     if not found and len(before) == len(after) == 1:
         return list(_surroundings_changed(alignment, site, before[0], after[0]))
     return found
@@ -90,6 +94,15 @@ def gain(right: Array, got: Array) -> float | None:
     factor = inner(right, got) / power
     remainder = distance(factor * right, got) * abs(factor)
     return factor if remainder < thresholds.FACTOR_MAX_REMAINDER * abs(factor - 1) else None
+
+
+def _casts_misdeclared(site: Site) -> Iterator[Change]:
+    """Yields each Cast whose result the converted model declares in another type than the Cast's own."""
+    for node in site.converted.nodes if site.failure else ():
+        target, result = node.attributes.get_int("to"), node.outputs[0]
+        if node.op_type == "Cast" and target and result.dtype not in (None, target):
+            declared = f"the model declares {own_name(result)!r} as {result.dtype}"
+            yield Change("attribute", f"{declared}, but its Cast still converts to {ir.DataType(target)}")
 
 
 def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], list[ir.Node]]:

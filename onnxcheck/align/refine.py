@@ -106,7 +106,7 @@ def _agrees_without(walk: Walk, guidance: Guidance, value: ir.Value, referee: Re
     """Unpairs a tensor, and those that then differ, until every way on from it ends in a site that agrees.
 
     A fault that later nodes only erase stays a fault. So a later site must have differed too, or a later
-    tensor must take over the twin.
+    tensor must take over the twin, or find one that it lacked.
     """
     alignment, trial, graph = walk.alignment, walk.copy(), walk.alignment.converted.graph
     producer, inside, has_evidence = value.producer(), {value}, False
@@ -127,7 +127,7 @@ def _agrees_without(walk: Walk, guidance: Guidance, value: ir.Value, referee: Re
                 guidance.unpaired.add(output)
                 trial.revisit(node)
             elif new:
-                has_evidence |= new.original.outputs[0] is alignment.twins[value].original
+                has_evidence |= not old or new.original.outputs[0] is alignment.twins[value].original
         inside.update(output for output in results(node) if output not in trial.alignment.twins)
     return has_evidence
 

@@ -63,7 +63,7 @@ class TwinChooser:
     def without_running(
         self, node: ir.Node, peers: Sequence[ir.Node], reads_plain: bool, taken: Container[ir.Value]
     ) -> dict[ir.Value, Twin]:
-        """Returns the twins of a node's outputs if it is random, or an exact copy of one of its peers.
+        """Returns the twins of a node's outputs if it is random, or ran as an exact copy of one of its peers.
 
         `reads_plain` says that it gets its inputs in the original's type and layout.
         """
@@ -71,7 +71,7 @@ class TwinChooser:
         if draws(node):
             borrowed = self._converted.borrowed
             return {x: retyped_twin(borrowed[x], x) for x in outputs if x in borrowed}
-        if not (self._same_backend and reads_plain):
+        if not (self._same_backend and reads_plain and all(x in self._converted for x in outputs)):
             return {}
         if any(x in self._guidance.doubted or self._stays_inside(x) for x in outputs):
             return {}

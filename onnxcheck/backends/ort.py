@@ -62,6 +62,7 @@ class OrtBackend(Backend):
         super().__init__(name, options, libraries)
         self.level = self.options.pop("opt", "all")
         self.disabled = [name for name in self.options.pop("disable", "").split("+") if name]
+        self.entries = {key: self.options.pop(key) for key in options if key.startswith("session.")}
         self.plugin: Any = None
         ort.set_default_logger_severity(4)
         self.provider = self._find_provider()
@@ -119,6 +120,8 @@ class OrtBackend(Backend):
         settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[self.level])
         if self.provider != CPU:
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        for key, value in self.entries.items():
+            settings.add_session_config_entry(key, value)
         for library in self.libraries:
             settings.register_custom_ops_library(library)
         return settings

@@ -10,7 +10,7 @@ from onnxcheck.backends.base import Value
 from onnxcheck.findings import Note, Symptom
 from onnxcheck.judge.judgement import Judgement
 from onnxcheck.judge.verdict import Gap
-from onnxcheck.numerics.distance import pairs
+from onnxcheck.numerics.distance import finite_or_none, pairs
 from onnxcheck.numerics.dtypes import is_float
 
 
@@ -32,24 +32,36 @@ def judge_special_values(right: Mapping[str, Value], got: Mapping[str, Value]) -
             if np.isfinite(one).all() and not np.isfinite(other).all():
                 message = f"the output {name!r} has NaN or infinities, and the original's has none there"
                 symptom = Symptom(kind="special", wrong_side="candidate", message=message, output=name)
-                return Judgement.failed(symptom, "the errors of earlier sites add up to this")
+                return Judgement.failed(symptom)
     return Judgement()
 
 
-def judge_end_to_end(errors: Mapping[str, float], max_error: float | None, *, narrowed: bool) -> Judgement:
-    """Holds the worst output's error to --max-error. Without that, a large one that narrow types explain is a note."""
-    name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
-    if max_error is None and narrowed and error > thresholds.LARGE_CONVERSION_ERROR:
-        message = (
-            "the narrower types explain each site's error, but together they change the outputs much; "
-            "--max-error finds nodes to keep in float"
-        )
-        return Judgement().noting(Note(kind="accuracy", message=message))
+def judge_end_to_end(output: str, error: float, max_error: float | None, *, deployed: bool) -> Judgement:
+    """Holds the worst output's error to --max-error. `deployed` says that a default session has it."""
     if max_error is None or error <= max_error:
         return Judgement()
-    finite = error if math.isfinite(error) else None
-    size = "another shape, NaN or infinities" if finite is None else f"a relative error of {error:.2g}"
-    message = f"{name!r} has {size}, above --max-error {max_error:g}"
+    size = f"a relative error of {error:.2g}" if error < math.inf else "another shape, NaN or infinities"
+    message = f"{output!r} has {size}{' in a default session' * deployed}, above --max-error {max_error:g}"
     return Judgement.failed(
-        Symptom(kind="value", wrong_side="candidate", message=message, output=name, relative_error=finite)
+        Symptom(
+            kind="value",
+            wrong_side="candidate",
+            message=message,
+            output=output,
+            relative_error=finite_or_none(error),
+        )
     )
+
+
+def note_on_large_error(error: float, reason: str, nodes: list[str]) -> Note | None:
+    """Returns a note with the reason for an end-to-end error that passes, if it is large."""
+    if error <= thresholds.LARGE_CONVERSION_ERROR:
+        return None
+    extent = f"by {error:.2g}" if error < math.inf else "in shape, NaN or infinity"
+    message = f"every site is right, and the outputs differ {extent} because {reason}"
+    return Note(kind="accuracy", message=message, nodes=nodes)
+
+
+def departs_when_deployed(written: float, deployed: float) -> bool:
+    """Tells whether a default session's end-to-end error is far beyond that of the nodes as written."""
+    return deployed > max(thresholds.LARGE_CONVERSION_ERROR, thresholds.DEPLOYED_SITE_MARGIN * written)

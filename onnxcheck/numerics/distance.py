@@ -39,6 +39,11 @@ def distance(expected: object, actual: object) -> float:
     return max((_distance(e, a) for e, a in pairs(expected, actual)), default=0.0)
 
 
+def finite_or_none(number: float) -> float | None:
+    """A distance as a report holds it, since JSON has no infinity."""
+    return number if math.isfinite(number) else None
+
+
 def is_exact(value: object) -> bool:
     """Whether `distance` counts this value's unequal elements: it has no floats."""
     return not any(x is not None and _is_inexact(x) for x, _ in pairs(value, value))

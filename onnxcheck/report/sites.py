@@ -28,7 +28,8 @@ def remedy(found: Remedy, verbose: bool) -> tuple[str, str]:
     """A sentence, and the list to paste."""
     sentence = (
         f"with {words.count(len(found.nodes), 'node')} kept in float, the relative error was "
-        f"{found.relative_error:.2g}. For nodes_to_exclude or node_block_list:"
+        f"{found.relative_error:.2g}. They hold {100 * found.weight_share:.3g}% of the weights. "
+        "For nodes_to_exclude or node_block_list:"
     )
     short = verbose or len(found.nodes) <= _MOST_NAMES
     return sentence, json.dumps(found.nodes) if short else "the list is in --json and --verbose"

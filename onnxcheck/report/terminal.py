@@ -37,7 +37,7 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
         yield from _finding(finding, report, verbose)
     for finding in () if verbose else report.findings[_MOST_FINDINGS:]:
         yield line(
-            f"error[{finding.kind}]", "bold red", f": {words.headline(finding)}: {words.location(finding)}"
+            words.label(finding), "bold red", f": {words.headline(finding)}: {words.location(finding)}"
         )
     for index, row in enumerate(sites.ranking(report, verbose)):
         yield line(row, "" if index else "bold")
@@ -63,7 +63,7 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
 
 
 def _finding(finding: Finding, report: Report, verbose: bool) -> Iterator[Text]:
-    yield line(f"error[{finding.kind}]", "bold red", f": {words.headline(finding)}")
+    yield line(words.label(finding), "bold red", f": {words.headline(finding)}")
     yield line("  --> ", "blue", words.location(finding))
     for place in finding.places[1:] if verbose and not report.cases else ():
         yield line("  --> ", "blue", words.span(place))

@@ -46,7 +46,13 @@ def span(names: Sequence[str]) -> str:
     return f"{names[0]} .. {names[-1].removeprefix(scope)}"
 
 
+def label(finding: Finding) -> str:
+    return f"error[{finding.kind if finding.max_error is None else 'max-error'}]"
+
+
 def headline(finding: Finding) -> str:
+    if finding.max_error is not None:
+        return f"the conversion misses --max-error {finding.max_error:g}"
     ops = finding.op_types
     where = ", ".join(ops) if 0 < len(ops) <= 4 else count(len(ops or finding.nodes), "node")
     where += f", with {finding.condition}" if finding.condition else ""
@@ -96,7 +102,7 @@ def advice(finding: Finding) -> list[tuple[str, str]]:
 
 def finding_text(finding: Finding, report: Report) -> str:
     rows = [("where", location(finding)), *evidence(finding, report), *advice(finding)]
-    return "\n".join(printable(f"{label}: {text}") for label, text in rows)
+    return "\n".join(printable(f"{title}: {text}") for title, text in rows)
 
 
 def outcome(report: Report) -> str:
@@ -135,6 +141,9 @@ def end_to_end(report: Report) -> str:
     if floats := [(x.relative_error, x.output) for x in errors if x.relative_error]:
         error, output = max(floats)
         parts.append(f"relative error {error:.2g} in {output}{', the worst output' * (len(floats) > 1)}")
+    deployed = max((x.deployed_error for x in errors if x.deployed_error is not None), default=None)
+    if deployed is not None and (floats or deployed):
+        parts = [*(parts or ["identical as written"]), f"{deployed:.2g} in a default session on this machine"]
     if others := [(x.unequal_share, x.output) for x in errors if x.unequal_share]:
         share, output = max(others)
         parts.append(f"{100 * share:.3g}% of the elements of {output} differ")

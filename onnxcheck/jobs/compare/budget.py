@@ -12,7 +12,6 @@ from onnxcheck.jobs.settings import Settings
 
 class _Measured(NamedTuple):
     error: float  # of the worst output
-    number: int
     hybrid: Hybrid
 
 
@@ -24,16 +23,9 @@ class Budget:
         self._samples: list[_Measured] = []  # the worst first
         self._impacts: dict[Names, float] = {}
 
-    @property
-    def worst_sample(self) -> int:
-        """The number of the sample with the largest error."""
-        return self._samples[0].number
-
-    def add_sample(
-        self, aligned: AlignedSample, judged: Sequence[JudgedSite], error: float, number: int
-    ) -> None:
+    def add_sample(self, aligned: AlignedSample, judged: Sequence[JudgedSite], error: float) -> None:
         """Takes a sample whose worst output has this error."""
-        self._samples.append(_Measured(error, number, Hybrid(aligned)))
+        self._samples.append(_Measured(error, Hybrid(aligned)))
         self._samples.sort(key=lambda sample: -sample.error)
         for each in judged:
             if each.impact is not None and each.site.narrowed:
@@ -44,6 +36,8 @@ class Budget:
         """Returns nodes to keep in float, and what the user must know. `node_names` are the original's own."""
         if not self._impacts:
             return None, ""
+        if self._samples[0].error <= self._max_error:
+            return None, "the nodes as written meet --max-error; it is a default session that misses it"
         hybrids = [sample.hybrid for sample in self._samples]
         found = find_remedy(hybrids, self._impacts, self._max_error, lambda: settings.tell("remedy"))
         return vetted(found, hybrids[0], node_names)

@@ -1,5 +1,6 @@
 """Defines the error that the user cares about: in which outputs, at which positions, and how much is too much."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,12 @@ class OutputMeter:
         if self._kept is not None and not any(map(self._is_masked, right.values())):
             shape = show(self._kept.shape)
             raise InputError(f"--mask {goal.mask}: no output's shape begins with the mask's, {shape}")
+
+    def against(self, outputs: Mapping[str, Value]) -> "OutputMeter":
+        """Returns a meter for which these outputs, from another run of the original, are the right ones."""
+        meter = copy.copy(self)
+        meter.right = {name: outputs[name] for name in self.right}
+        return meter
 
     def errors(self, got: Mapping[str, Value]) -> dict[str, float]:
         """Returns each output's error. It is infinite if the output is missing, or differs in shape or NaN."""

@@ -50,6 +50,12 @@ class Hybrid:
         except ValueError:  # a tensor changed its shape, and no longer fits its layout
             return math.inf
 
+    def weight_share(self, kept: Collection[Names]) -> float:
+        """Returns the share of the original's weights that these sites hold."""
+        held = {x for site, names in self.names.items() if names in kept for x in site.original.constants}
+        everything = {x for site in self.names for x in site.original.constants}
+        return round(_count_floats(held) / (_count_floats(everything) or 1), 3)
+
     def _run(self, kept: Collection[Names]) -> dict[str, Value]:
         alignment = self._alignment
         converted, original = (
@@ -126,7 +132,9 @@ def find_remedy(
             if error(fewer, limit) <= limit:
                 kept = fewer
         nodes = list(dict.fromkeys(name for site in kept for name in site))
-        return Remedy(nodes=nodes, relative_error=error(kept, limit))
+        return Remedy(
+            nodes=nodes, relative_error=error(kept, limit), weight_share=hybrids[0].weight_share(kept)
+        )
     return None
 
 
@@ -155,6 +163,10 @@ def _ranked(hybrids: Sequence[Hybrid], impacts: Mapping[Names, float]) -> tuple[
             groups[hybrid.names[site]] += [hybrid.names[x] for x in hybrid.readers[value] if site.view.grid]
     order = sorted(groups, key=lambda site: -impacts.get(site, 0))
     return tuple(dict.fromkeys(each for site in order for each in (site, *groups[site]) if each))
+
+
+def _count_floats(constants: Set[ir.Value]) -> int:
+    return sum(x.const_value.size for x in constants if x.const_value is not None and _is_float(x))
 
 
 def _is_float(value: ir.Value | None) -> bool:

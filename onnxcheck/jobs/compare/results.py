@@ -18,6 +18,7 @@ from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.judge.judgement import Judgement
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.localize.pictures import error_map, subgraph
+from onnxcheck.numerics.distance import finite_or_none
 from onnxcheck.report.words import count
 
 _SHOWN_NAMES = 4
@@ -81,12 +82,11 @@ class SiteResults:
         finding = replace(finding, nodes=nodes, places=places, op_types=self._op_types(places[0]))
         self._findings.setdefault(("whole", finding.kind, *nodes), finding)
 
-    def blame(
-        self, symptom: Symptom, output: str, cause: str, nodes: list[str] | None = None, sample: int = 0
-    ) -> None:
-        """Takes a fault of one output. Without `nodes`, the one that makes the output stands for it."""
-        names = nodes or self._producer_of(output)
-        self._findings["output", output, symptom.kind] = self._finding(symptom, names, cause, sample)
+    def blame(self, finding: Finding, output: str) -> None:
+        """Takes a fault of one output. With no nodes, the one that makes the output stands for it."""
+        nodes = finding.nodes or self._producer_of(output)
+        finding = replace(finding, nodes=nodes, places=[nodes], op_types=self._op_types(nodes))
+        self._findings["output", output, finding.kind] = finding
 
     def has_findings(self) -> bool:
         """Tells whether there is a finding that no later sample can take back."""
@@ -107,10 +107,10 @@ class SiteResults:
             SiteResult(
                 nodes=list(place),
                 op_types=self._op_types(place),
-                local_error=_finite(cost.error),
-                impact=_finite(cost.impact),
+                local_error=finite_or_none(cost.error),
+                impact=finite_or_none(cost.impact),
                 precision=cost.precision,
-                sqnr=_finite(round(-20 * math.log10(cost.error), 1)),
+                sqnr=finite_or_none(round(-20 * math.log10(cost.error), 1)),
                 clipped=cost.clipped,
             )
             for place, cost in costs
@@ -132,7 +132,8 @@ class SiteResults:
         self._ledger.mark(names, "unjudged", "a node of its site has a finding")
         places = (set(place) for finding in self._findings.values() for place in finding.places)
         if not any(place <= set(culprits) or place >= set(culprits) for place in places if place):
-            self._merge(self._site_finding(alignment, judged, sample))
+            finding = self._site_finding(alignment, judged, sample)
+            self._merge(finding, whatever_the_ops=judgement.of_the_backend)
 
     def _add_errors(self, alignment: Alignment, judged: JudgedSite) -> None:
         site = judged.site
@@ -172,9 +173,10 @@ class SiteResults:
             **asdict(symptom), nodes=names, places=[names], op_types=op_types, sample=sample, cause=cause
         )
 
-    def _merge(self, finding: Finding) -> None:
+    def _merge(self, finding: Finding, *, whatever_the_ops: bool) -> None:
         """Adds a site's finding, as a further place of an earlier one if the same ops changed in the same way."""
-        key = finding.kind, *finding.op_types, finding.cause or tuple(finding.nodes)
+        ops = () if whatever_the_ops else finding.op_types
+        key = finding.kind, *ops, finding.cause or tuple(finding.nodes)
         first = self._findings.setdefault(key, finding)
         if finding.nodes not in first.places:
             nodes = list(dict.fromkeys(first.nodes + finding.nodes))
@@ -204,7 +206,3 @@ def _culprits(alignment: Alignment, site: Site) -> list[str]:
 
 def _fails_for_good(judgement: Judgement) -> bool:
     return judgement.symptom is not None and not judgement.provisional
-
-
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None

@@ -4,9 +4,10 @@ For each sample:
 
 1. Both models run, and their tensors are aligned into sites (`sample`).
 2. Each site is judged, and its impact on the outputs is measured (`sites`).
-3. The converted model runs uncut, and that run is judged unless a site has failed (`whole_model`).
+3. Both models run uncut, and the converted one is judged unless a site has failed (`whole_model`).
 
-After the last sample, the end-to-end error is held to --max-error, and a remedy is looked for (`budget`).
+After the last sample, the end-to-end error is held to --max-error (`accuracy`), and a remedy is looked for
+(`budget`).
 """
 
 from collections.abc import Sequence
@@ -15,11 +16,12 @@ from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import Interrupted
-from onnxcheck.findings import Note, Remedy, Report, Symptom
+from onnxcheck.findings import Finding, Note, Remedy, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.inputs.signature import listed
+from onnxcheck.jobs.compare.accuracy import Accuracy
 from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.results import SiteResults
@@ -27,10 +29,9 @@ from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.compare.whole_model import WholeModelStage
 from onnxcheck.jobs.ledger import Ledger
-from onnxcheck.jobs.results import EndToEnd, model_report
+from onnxcheck.jobs.results import model_report
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Policy
-from onnxcheck.judge.outputs import judge_end_to_end
 from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 
@@ -52,7 +53,7 @@ class CompareRunner:
         self._policy = Policy.of(pair, settings.atol, settings.rtol)
         self._ledger = Ledger(original)
         self._results = SiteResults(original, self._ledger)
-        self._end_to_end = EndToEnd()
+        self._accuracy = Accuracy(goal.max_error)
         self._budget = None if goal.max_error is None else Budget(goal.max_error)
         self._remedy: Remedy | None = None
         self._finished = 0  # samples
@@ -92,11 +93,10 @@ class CompareRunner:
     def _run_whole(self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int) -> None:
         self._settings.tell("the whole model")
         stage = WholeModelStage(
-            self._original, self._converted, aligned, self._pair, self._policy, self._settings
+            self._original, self._converted, aligned, judged, self._pair, self._policy, self._settings
         )
         result = stage.run(number, judge=not self._results.has_findings())
-        for name, error in result.errors.items():
-            self._end_to_end.add(name, error)
+        self._accuracy.add_sample(aligned, judged, result, number)
         for note in result.notes:
             self._ledger.note(note)
         for finding in result.findings:
@@ -104,7 +104,7 @@ class CompareRunner:
         if result.gap:
             self._ledger.leave_out(result.gap)
         if self._budget and result.errors:
-            self._budget.add_sample(aligned, judged, max(result.errors.values()), number)
+            self._budget.add_sample(aligned, judged, max(result.errors.values()))
 
     def _check_signature(self) -> None:
         signature, graph = self._signature, self._original.model.graph
@@ -112,9 +112,10 @@ class CompareRunner:
             if name not in signature.outputs:
                 message = f"the converted model lacks the output {name!r}"
                 advice = "if that is intended, name the others with --outputs; if it was renamed, use --map"
-                self._results.blame(
-                    Symptom(kind="shape", wrong_side="candidate", message=message), name, advice
+                lacking = Finding(
+                    kind="shape", wrong_side="candidate", message=message, nodes=[], cause=advice
                 )
+                self._results.blame(lacking, name)
         dropped = [
             name_of(x) for x in graph.inputs if x.name not in signature.inputs and not x.is_initializer()
         ]
@@ -142,19 +143,12 @@ class CompareRunner:
                 )
 
     def _judge_end_to_end(self) -> None:
-        ranking = self._results.ranking()
-        # Only then is it the narrower types that explain the error.
-        only_narrowed = any(site.precision for site in ranking) and not self._results.findings()
-        judgement = judge_end_to_end(self._end_to_end.errors, self._goal.max_error, narrowed=only_narrowed)
-        for note in judgement.notes:
+        missed = self._accuracy.missed_budget()
+        if missed:
+            self._results.blame(missed, missed.output)
+        elif not self._results.findings() and (note := self._accuracy.note()):
             self._ledger.note(note)
-        if not (judgement.symptom and self._budget):
-            return
-        cause, nodes = ("this site has the largest impact", ranking[0].nodes) if ranking else ("", None)
-        self._results.blame(
-            judgement.symptom, judgement.symptom.output, cause, nodes, self._budget.worst_sample
-        )
-        if not self._settings.fail_fast:
+        if missed and self._budget and not self._settings.fail_fast:
             self._remedy, caveat = self._budget.remedy(self._original.node_names, self._settings)
             if caveat:
                 self._ledger.note(Note(kind="remedy", message=caveat))
@@ -166,5 +160,5 @@ class CompareRunner:
         report.job = "compare"
         report.model, report.converted = self._original.label, self._converted.label
         report.sites, report.remedy = self._results.ranking(), self._remedy
-        report.end_to_end = self._end_to_end.results()
+        report.end_to_end = self._accuracy.results()
         return report

@@ -17,6 +17,7 @@ from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.sites import quantization
+from onnxcheck.judge.sites.deployed import Deployed, judge_deployed
 from onnxcheck.judge.sites.failures import swapped_branches
 from onnxcheck.judge.sites.quantization import Fit
 from onnxcheck.judge.sites.site import SiteJudge, is_reduced, weigh
@@ -49,6 +50,7 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
         site: swapped_branches() for site in judgements if site.converted.outputs[0] in aligned.swapped
     }
     judgements |= _after_another_function(alignment, judgements, policy)
+    judgements, fits = _as_deployed(alignment, judgements, fits, policy)
 
     # Every site that is wrong gets its impact, however many others there are.
     stand_ins = _stand_ins(alignment, list(judgements))
@@ -69,6 +71,20 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
         if settings.fail_fast and judgement.symptom and not judgement.provisional:
             break
     return judged
+
+
+def _as_deployed(
+    alignment: Alignment, judgements: Mapping[Site, Judgement], fits: Mapping[Site, list[Fit]], policy: Policy
+) -> tuple[dict[Site, Judgement], dict[Site, list[Fit]]]:
+    """Returns the judgements and fits again, with each quantised site as a default session computes it."""
+    new_judgements, new_fits = {}, {}
+    for site, judgement in judgements.items():
+        is_quantized = is_reduced(site, policy) and site.narrowed.is_quantized and site.error < math.inf
+        deployed = Deployed(site, judgement)
+        if is_quantized and not judgement.whatever_the_type:
+            deployed = judge_deployed(alignment, site, judgement)
+        new_judgements[deployed.site], new_fits[deployed.site] = deployed.judgement, fits[site]
+    return new_judgements, new_fits
 
 
 def _after_another_function(

@@ -1,32 +1,34 @@
-"""Runs the converted model uncut, measures its end-to-end error, and has that run judged as `check` does."""
+"""Runs both models uncut, measures the end-to-end error, and has the converted one judged as `check` does."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from msgspec.structs import asdict, replace
+from msgspec import structs
+from msgspec.structs import asdict
 
 from onnxcheck.align.alignment import own_names
-from onnxcheck.align.control_flow import own_name
-from onnxcheck.align.flat_graph import results
-from onnxcheck.align.region_runner import learn_type
-from onnxcheck.align.sameness import runs_once
-from onnxcheck.align.trace import Trace
+from onnxcheck.align.deployed import as_deployed, runs_as_written
+from onnxcheck.align.narrowing import narrow_float, types_in
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.outcome import Failure, Outcome
+from onnxcheck.backends.outcome import Failure, Outcome, Outputs
 from onnxcheck.backends.pair import Pair
-from onnxcheck.custom_ops.registry import kernel_of
+from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Finding, Note, Symptom
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of, subgraphs
 from onnxcheck.inputs.signature import listed
+from onnxcheck.jobs.compare.goal import OutputMeter
+from onnxcheck.jobs.compare.reason import origin_of_special_values
 from onnxcheck.jobs.compare.replay import Replayer
 from onnxcheck.jobs.compare.results import converted_names_remark
 from onnxcheck.jobs.compare.sample import AlignedSample
+from onnxcheck.jobs.compare.sites import JudgedSite
+from onnxcheck.jobs.compare.uncut import UncutSample
 from onnxcheck.jobs.settings import Settings
-from onnxcheck.jobs.uncut_model import UncutModel
 from onnxcheck.judge.judgement import Judgement, Policy
-from onnxcheck.judge.outputs import gap_from_blank_outputs, judge_special_values
+from onnxcheck.judge.outputs import departs_when_deployed, gap_from_blank_outputs, judge_special_values
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.judge.whole_model import (
     Parts,
@@ -40,13 +42,19 @@ from onnxcheck.localize.explain import Explainer
 _BACKENDS_FAULT = (
     "the sites are right one by one, so look at the backend: `onnxcheck check` on the converted model"
 )
+_ONLY_DEPLOYED = "a default session has this fault; with the optimiser off, the converted model is right"
+_ORIGINAL_DEPARTS = Note(
+    kind="deployed",
+    message="a default session changes the outputs of both models, or cannot run them; try `onnxcheck check`",
+)
 
 
 @dataclass
 class WholeModelResult:
-    """What the whole-model run of one sample has shown. Names are the original's."""
+    """What the whole-model runs of one sample have shown. Names are the original's."""
 
     errors: dict[str, float] = field(default_factory=dict)  # of each output; empty if the model did not run
+    deployed_errors: dict[str, float] = field(default_factory=dict)  # the same in a default session, if any
     findings: list[Finding] = field(default_factory=list)
     notes: tuple[Note, ...] = ()
     gap: Gap | None = None
@@ -59,32 +67,49 @@ class WholeModelStage:
     original: Loaded
     converted: Loaded
     aligned: AlignedSample
+    judged: Sequence[JudgedSite]
     pair: Pair
     policy: Policy
     settings: Settings
 
     def run(self, sample: int, *, judge: bool) -> WholeModelResult:
-        """Runs the model. Without `judge`, as when a site has failed, it only measures the errors."""
-        aligned, trace = self.aligned, self.aligned.alignment.converted
-        result = WholeModelResult()
-        with _uncut(self.converted, trace) as model:
-            job = model.job(_feeds(trace), _recorded(trace))
+        """Runs the models. Without `judge`, as when a site has failed, it only measures the errors."""
+        result = self._run_candidate(sample, judge=judge)
+        is_narrowed = any(each.site.narrowed for each in self.judged)
+        if result.errors and is_narrowed and runs_as_written(self.pair.candidate):
+            self._add_deployed(result, sample, judge=judge and not result.findings)
+        return result
+
+    @cached_property
+    def _of_original(self) -> Outcome:
+        with UncutSample(self.original, self.aligned.alignment.original) as model:
+            return model.run_once(self.pair.reference)
+
+    @cached_property
+    def _meter(self) -> OutputMeter:
+        """Measures against the uncut original, since what a trace holds can depend on where it was cut."""
+        if isinstance(self._of_original, Failure):
+            return self.aligned.meter
+        return self.aligned.meter.against(self._named_as_original(self._of_original))
+
+    def _named_as_original(self, outcome: Outputs) -> dict[str, Value]:
+        return dict(zip(map(name_of, self.original.model.graph.outputs), outcome.values, strict=True))
+
+    def _run_candidate(self, sample: int, *, judge: bool) -> WholeModelResult:
+        aligned, meter, result = self.aligned, self._meter, WholeModelResult()
+        with UncutSample(self.converted, aligned.alignment.converted) as model:
+            job = model.job(model.feeds, model.recorded)
             outcome = self.pair.candidate.run(job)
             if isinstance(outcome, Failure):
-                judgement = judge_failed_whole_model(outcome, self._run_original)
+                judgement = judge_failed_whole_model(outcome, lambda: self._of_original)
             else:
-                run = WholeRun(
-                    self.pair,
-                    job,
-                    outcome,
-                    model.output_names,
-                    model.as_region(_feeds(trace), _recorded(trace)),
-                )
+                for_oracle = model.as_region(model.feeds, model.recorded)
+                run = WholeRun(self.pair, job, outcome, model.output_names, for_oracle)
                 got = aligned.decoded(run.named(outcome))
-                result.errors = aligned.meter.errors(got)
+                result.errors = meter.errors(got)
                 if not judge:
                     return result
-                result.gap = gap_from_blank_outputs(aligned.meter.masked_all(aligned.meter.right))
+                result.gap = gap_from_blank_outputs(meter.masked_all(meter.right))
                 judgement = self._judge(run)
                 if judgement.status == "pass":
                     result.findings = self._new_special_values(got, sample)
@@ -94,37 +119,60 @@ class WholeModelStage:
                 result.findings = self._explain(model, judgement, sample)
         return result
 
+    def _add_deployed(self, result: WholeModelResult, sample: int, *, judge: bool) -> None:
+        """Measures the errors of a default session. Where they are far larger, that run is judged too."""
+        candidate = self.pair.candidate
+        candidate.release()
+        with UncutSample(self.converted, self.aligned.alignment.converted) as model, as_deployed(candidate):
+            outcome = model.run_once(candidate)
+        if isinstance(outcome, Outputs):
+            result.deployed_errors = self._meter.errors(self.aligned.decoded(model.named(outcome)))
+        written, deployed = (
+            max(result.errors.values()),
+            max(result.deployed_errors.values(), default=math.inf),
+        )
+        if not (judge and departs_when_deployed(written, deployed)):
+            return
+        if self._original_departs_too(written):
+            result.notes += (_ORIGINAL_DEPARTS,)
+            return
+        with Worker(candidate.spec.setting(opt="all"), candidate.libraries, candidate.timeout) as worker:
+            stage = replace(self, pair=Pair(self.pair.reference, worker))
+            found = stage._run_candidate(sample, judge=True)
+        result.findings = [structs.replace(x, remarks=[*x.remarks, _ONLY_DEPLOYED]) for x in found.findings]
+        if isinstance(outcome, Failure) and not found.findings:
+            message = f"a default session cannot run the converted model: {outcome.message}"
+            result.notes += (Note(kind="deployed", message=message),)
+
+    def _original_departs_too(self, written: float) -> bool:
+        reference = self.pair.reference
+        with UncutSample(self.original, self.aligned.alignment.original) as model, as_deployed(reference):
+            outcome = model.run_once(reference)
+        return isinstance(outcome, Failure) or departs_when_deployed(
+            written, self._meter.error(model.named(outcome))
+        )
+
     def _judge(self, run: WholeRun) -> Judgement:
         """Judges the run in the converted model's own names and types."""
         alignment = self.aligned.alignment
+        # A runtime may hand a narrow float on in float32, so only the uncut run shows what such an original gives.
+        meter = self._meter if narrow_float(types_in(alignment.original.graph.nodes)) else self.aligned.meter
         accepted = [site.error for site in alignment.sites.values()]
-        parts = Parts(
-            self.aligned.encoded(self.aligned.meter.right),
-            Replayer(alignment.converted),
-            accepted,
-            differ=True,
-        )
+        parts = Parts(self.aligned.encoded(meter.right), Replayer(alignment.converted), accepted, differ=True)
         return judge_whole_model(run, parts, self.policy)
 
-    def _run_original(self) -> Outcome:
-        trace = self.aligned.alignment.original
-        with _uncut(self.original, trace) as model:
-            return self.pair.reference.run(model.job(_feeds(trace), _recorded(trace)))
-
     def _new_special_values(self, got: Mapping[str, Value], sample: int) -> list[Finding]:
-        """Returns a finding if errors that each site may have add up to a NaN or an infinity in an output."""
-        meter, alignment = self.aligned.meter, self.aligned.alignment
+        """Returns a finding if errors that each site may have lead to a NaN or an infinity in an output."""
+        meter = self._meter
         judgement = judge_special_values(meter.masked_all(meter.right), meter.masked_all(got))
         if not judgement.symptom:
             return []
-        broken = (site for x, site in alignment.sites.items() if alignment.drift(x) == math.inf > site.error)
-        nodes = next((site.node_names for site in broken), [])
-        return [Finding(**asdict(judgement.symptom), nodes=nodes, cause=judgement.cause, sample=sample)]
+        cause, nodes = origin_of_special_values(self.aligned.alignment, self.judged)
+        return [Finding(**asdict(judgement.symptom), nodes=nodes, cause=cause, sample=sample)]
 
-    def _explain(self, model: UncutModel, judgement: Judgement, sample: int) -> list[Finding]:
+    def _explain(self, model: UncutSample, judgement: Judgement, sample: int) -> list[Finding]:
         """Shrinks a fault of the whole model, which takes a reference that is not the candidate."""
-        trace = self.aligned.alignment.converted
-        suspect = model.suspect(judgement, _feeds(trace), _recorded(trace), sample)
+        suspect = model.suspect(judgement, model.feeds, model.recorded, sample)
         everything = suspect.finding()
         findings = [everything]
         if suspect.inputs is not None and self.pair.reference.spec != self.pair.candidate.spec:
@@ -147,11 +195,15 @@ class WholeModelStage:
         remarks = [*converted_names_remark(finding.places[0], places[0]), *finding.remarks, _BACKENDS_FAULT]
         output = finding.output if places[0] else self._original_output(finding.output)
         nodes = list(dict.fromkeys(name for place in places for name in place))
-        return replace(finding, nodes=nodes, places=places if nodes else [], output=output, remarks=remarks)
+        return structs.replace(
+            finding, nodes=nodes, places=places if nodes else [], output=output, remarks=remarks
+        )
 
     def _at_output(self, symptom: Symptom, sample: int) -> Finding:
         gave_outputs = bool(symptom.output)
-        symptom = replace(symptom, wrong_side="candidate", output=self._original_output(symptom.output))
+        symptom = structs.replace(
+            symptom, wrong_side="candidate", output=self._original_output(symptom.output)
+        )
         if gave_outputs:
             return Finding(**asdict(symptom), nodes=[], remarks=[_BACKENDS_FAULT], sample=sample)
         return Finding(
@@ -164,17 +216,7 @@ class WholeModelStage:
         return next((x for x in names if self.aligned.outputs[x].name == converted_name), names[0])
 
 
-def _uncut(loaded: Loaded, trace: Trace) -> UncutModel:
-    """Returns the model with its random ops and Python kernels replaced by what they gave in the trace."""
-    recorded = _recorded(trace)
-    nodes = loaded.model.graph.all_nodes()
-    fed = [node for node in nodes if kernel_of(node) or any(value.name in recorded for value in node.outputs)]
-    for value in (value for node in fed for value in node.outputs):
-        learn_type(value, recorded.get(name_of(value)))
-    return UncutModel(loaded, fed)
-
-
-def _gap_from_random_loops(model: UncutModel) -> Gap | None:
+def _gap_from_random_loops(model: UncutSample) -> Gap | None:
     """Returns a gap if a loop draws random numbers, since its result can then be compared with nothing."""
     loops = [name_of(node) for node in model.fed if subgraphs(node)]
     if not loops:
@@ -183,12 +225,3 @@ def _gap_from_random_loops(model: UncutModel) -> Gap | None:
     return Gap(
         what, "random ops in a loop cannot be compared; export both models with their noise as an input"
     )
-
-
-def _feeds(trace: Trace) -> dict[str, Value]:
-    return {name: trace[value] for name, value in trace.inputs.items()}
-
-
-def _recorded(trace: Trace) -> dict[str, Value]:
-    nodes = (node for node in trace.graph.nodes if runs_once(node) and node not in trace.graph.loops)
-    return {own_name(value): trace[value] for node in nodes for value in results(node) if value in trace}

@@ -13,7 +13,7 @@ from onnxcheck.findings import Kind, Symptom
 from onnxcheck.judge import symptoms
 from onnxcheck.judge.judgement import Judgement
 from onnxcheck.judge.sites.function import Sameness
-from onnxcheck.numerics.distance import pairs
+from onnxcheck.numerics.distance import finite_or_none, pairs
 from onnxcheck.numerics.dtypes import is_float
 
 _SHOWN_CHANGES = 3
@@ -27,7 +27,7 @@ def symptom(kind: Kind, message: str) -> Symptom:
 def off_by(site: Site, detail: str) -> Symptom:
     """Returns the symptom of a site whose error is too large."""
     found = symptom("value", f"its own relative error is {site.error:.2g}, {detail}")
-    return structs.replace(found, relative_error=site.error if math.isfinite(site.error) else None)
+    return structs.replace(found, relative_error=finite_or_none(site.error))
 
 
 def failed(alignment: Alignment, site: Site, seen: Symptom) -> Judgement:
@@ -44,7 +44,7 @@ def failed_with(seen: Symptom, causes: Iterable[str]) -> Judgement:
 
 def another_function(alignment: Alignment, site: Site, sameness: Sameness) -> Judgement:
     """Returns the failure of a site whose ideal results differ."""
-    gap = sameness.gap if math.isfinite(sameness.gap) else None
+    gap = finite_or_none(sameness.gap)
     extent = "" if gap is None else f", by {gap:.2g} (relative L2)"
     seen = symptom("value", f"it is another function: its result differs even if no step rounds{extent}")
     causes = sameness.faults or [change.description for change in changes(alignment, site)]
