@@ -7,7 +7,7 @@ from onnxruntime import quantization
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 
-class _Samples(quantization.CalibrationDataReader):
+class Samples(quantization.CalibrationDataReader):
     def __init__(self, samples):
         self.samples = iter(samples)
 
@@ -36,7 +36,7 @@ def dynamic(source, target, samples=(), keep=None):
 
 
 def qdq(source, target, samples, keep=None, **options):
-    quantization.quantize_static(source, target, _Samples(samples), nodes_to_exclude=keep, **options)
+    quantization.quantize_static(source, target, Samples(samples), nodes_to_exclude=keep, **options)
     return target
 
 

@@ -97,7 +97,9 @@ def estimate(origin: Origin, *, folded_narrow: bool) -> Estimate:
         return Estimate(real, [(_rounding(constant, size), real.shape)])
     if origin.right is not None and real.ndim > 1 and (fit := rescaled(constant, origin.right)).fits:
         fault = fault_of_codes(constant, fit.real, fit.real * sum(fit.uncertainties))
-        return Estimate(fit.real, [(fit.real * each, each.shape) for each in fit.uncertainties], fault)
+        of_factors = [(fit.real * fit.known * each, each.shape) for each in fit.uncertainties]
+        of_codes = [] if fit.known.all() else [(_rounding(constant, real) * ~fit.known, real.shape)]
+        return Estimate(fit.real, [*of_factors, *of_codes], fault)
     return Estimate(real, [(_rounding(constant, real), real.shape)])
 
 

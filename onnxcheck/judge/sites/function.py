@@ -119,8 +119,8 @@ class _Comparison:
         return Sameness("open" if any(x.out_of_range for x in self._origins) else "same")
 
     def _estimates(self) -> list[Estimate]:
-        """Estimates the constants. A rounding is its source, unless another constant has been folded away."""
-        nothing_folded = not self._lost
+        """Estimates the constants. A rounding is its source, unless constants have been folded or traded."""
+        nothing_folded = not self._lost and sum(bool(x.fault) for x in self._origins) < 2
         folded_narrow = any(map(_is_narrow_float, self._sources))
         return [
             Estimate(x.right)

@@ -36,6 +36,7 @@ class Rescaled(NamedTuple):
 
     real: Array
     uncertainties: tuple[Array, ...]  # relative; each broadcasts against the weight
+    known: Array  # false where the codes are too small to tell a factor, and `real` is just what they say
     fits: bool  # whether that explains most of the codes
 
 
@@ -61,7 +62,7 @@ def fault_of_codes(coded: Coded, right: Array, own_step: Array | float = 0.0) ->
     counted = ~(lowest | highest)
     clipped = (lowest & (errors > 0)) | (highest & (errors < 0))
     inner = _Errors(errors * counted, coded.centred / width * counted, counted, beyond & counted)
-    fault = _pattern(coded, inner) or _scatter(np.abs(errors), ~clipped)
+    fault = _pattern(coded, inner) or _slices(inner) or _scatter(np.abs(errors), ~clipped)
     lost = l2((coded.real - right)[clipped & beyond]) / (l2(right) or 1)
     return fault or (
         f"is clipped, by {lost:.2g} in relative L2" if lost > thresholds.CLIPPING_MAX_ERROR else ""
@@ -86,9 +87,10 @@ def rescaled(coded: Coded, right: Array) -> Rescaled:
     trailing = (1,) * (right.ndim - 2)
     fitted = right * np.outer(rows, columns).reshape(*products.shape, *trailing)
     power = squares * np.outer(rows, columns) ** 2  # of the fitted weight, in steps
-    # A factor that too few codes determine is no better than the codes themselves.
+    # Numbers of less than half a step mostly round to zero, which says nothing of their factor.
     by_row, by_column = (power.sum(axis, keepdims=True).reshape(-1) for axis in (1, 0))
-    is_known = np.outer(by_row > 1, by_column > 1).reshape(*products.shape, *trailing)
+    is_known = np.outer(*(x > max(1, _HALF_STEP**2 * right.size / x.size) for x in (by_row, by_column)))
+    is_known = is_known.reshape(*products.shape, *trailing)
     fitted = np.where(is_known, fitted, coded.real)
     errors = np.nan_to_num((coded.real - fitted) / step)[weights > 0]
     noise = max(STEP_NOISE, l2(errors) / math.sqrt(max(errors.size, 1)))
@@ -100,7 +102,7 @@ def rescaled(coded: Coded, right: Array) -> Rescaled:
         np.array(shrinkage),
     )
     fits = errors.size > 0 and np.median(np.abs(errors[:_FITTING_SAMPLE])) < _HALF_STEP
-    return Rescaled(fitted, uncertainties, bool(fits))
+    return Rescaled(fitted, uncertainties, is_known, bool(fits))
 
 
 def steps_of(coded: Coded) -> Array:
@@ -110,17 +112,11 @@ def steps_of(coded: Coded) -> Array:
 
 def _pattern(coded: Coded, inner: _Errors) -> str:
     """Looks for a wrong factor or offset: in the whole tensor, then in each channel, then in each block."""
-    errors, codes, counted, beyond = map(coded.by_scale, inner)
-    parts = counted, beyond, errors, errors * errors, errors * codes, codes * codes
-    by_block = np.stack([each.sum(-1, dtype=np.float64) for each in parts])
+    by_block = _sums(_Errors(*map(coded.by_scale, inner)), (-1,))
     by_channel = by_block.sum(2, keepdims=True)
     for sums in (by_channel.sum(1, keepdims=True), by_channel, by_block):
         count, unrounded, total, squares, products, power = sums
-        gain, offset = products / power, total / count
-        noise = np.sqrt(np.maximum((squares - gain * products) / count, STEP_NOISE**2))
-        allowed = thresholds.WEIGHT_CHANCE_DEVIATIONS * noise / np.sqrt(power)
-        allowed += thresholds.WEIGHT_MAX_SHRINKAGE * noise**2 * count / power
-        wrong_gain = (unrounded > 0) & (np.abs(gain) > allowed)
+        gain, offset, wrong_gain = products / power, total / count, _has_wrong_gain(sums)
         noise = np.sqrt(np.maximum(squares / count - offset**2, STEP_NOISE**2))
         allowed = np.maximum(_HALF_STEP, thresholds.WEIGHT_CHANCE_DEVIATIONS * noise / np.sqrt(count))
         wrong_offset = (unrounded > 0) & (np.abs(offset) > allowed)
@@ -134,6 +130,35 @@ def _pattern(coded: Coded, inner: _Errors) -> str:
         if wrong_offset.any():
             return f"is off by {offset[wrong_offset][0]:+.1f} steps{_place(wrong_offset)}, as from a wrong zero point"
     return ""
+
+
+def _slices(inner: _Errors) -> str:
+    """Looks for a wrong factor on an input or an output channel, whichever of them has a scale of its own."""
+    axes = range(inner.errors.ndim)
+    for axis in axes[:2] if len(axes) > 1 else ():
+        sums = _sums(inner, tuple(other for other in axes if other != axis))
+        *_, products, power = sums
+        if wrong := np.flatnonzero(_has_wrong_gain(sums)).tolist():
+            more = f" and {len(wrong) - 1:,} more" * bool(wrong[1:])
+            return f"{_factor(products[wrong[0]] / power[wrong[0]])} in channel {wrong[0]}{more}"
+    return ""
+
+
+def _sums(inner: _Errors, axes: tuple[int, ...]) -> Array:
+    """Returns what a straight line through the errors is fitted from, for each group of codes."""
+    errors, codes, counted, beyond = inner
+    parts = counted, beyond, errors, errors * errors, errors * codes, codes * codes
+    return np.stack([each.sum(axes, dtype=np.float64) for each in parts])
+
+
+def _has_wrong_gain(sums: Array) -> Array:
+    """Tells for each group whether its errors follow its codes further than chance and shrinkage explain."""
+    count, unrounded, _, squares, products, power = sums
+    gain = products / power
+    noise = np.sqrt(np.maximum((squares - gain * products) / count, STEP_NOISE**2))
+    allowed = thresholds.WEIGHT_CHANCE_DEVIATIONS * noise / np.sqrt(power)
+    allowed += thresholds.WEIGHT_MAX_SHRINKAGE * noise**2 * count / power
+    return np.asarray((unrounded > 0) & (np.abs(gain) > allowed))
 
 
 def _holds_throughout(by_block: Array, sums: Array, gain: Array) -> Array:

@@ -188,7 +188,7 @@ def qlinear_matmul(
     scale: Interval,
     zero: Interval,
 ) -> Interval:
-    if a.is_float or b.is_float:
+    if (a.is_float or b.is_float) and not current().ideal:
         raise Unspecified("the spec does not say how products of 8-bit floats accumulate")
     real = matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero)
     return quantized(real, _by_column(scale), _by_column(zero))
