@@ -209,11 +209,11 @@ WEIGHT_CHANCE_DEVIATIONS = 6.5
 WEIGHT_MAX_SHRINKAGE = 2
 
 # The median error of a quantised weight may be this many steps.
-# Measured by benchmarks/detection.py: GPTQ, which moves codes furthest, stays under half of it.
+# Tuned: GPTQ, which moves codes furthest, passes.
 WEIGHT_MAX_TYPICAL_STEPS = 1
 
 # One code is wrong if it is this many times further off than the large errors of the others.
-# Measured by benchmarks/detection.py: likewise.
+# Tuned: likewise.
 WEIGHT_OUTLIER_FACTOR = 8
 
 # A factor that was fitted to a row or a column of a weight may be this many standard errors off.
@@ -267,7 +267,7 @@ FEW_CODES_MIN_IMPACT = 0.05
 LARGE_CONVERSION_ERROR = 0.01
 
 # That reason names a site whose result drifts this many times as far as what it reads.
-# Tuned: sound sites of quantised models reach about half of it.
+# Tuned.
 MAGNIFYING_FACTOR = 10
 
 # What saturation takes from a site is estimated to within this factor.

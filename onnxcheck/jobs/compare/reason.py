@@ -34,10 +34,15 @@ def reason_for(alignment: Alignment, judged: Sequence[JudgedSite], output: ir.Va
     if _size(alignment, output) * thresholds.STANDS_OUT_FACTOR < error:
         text = "the backend rounds each uncut model at other places; node by node they are much closer"
         return Reason(text, [])
-    reasons = [*_magnified(alignment, sites, error), *_added_up(sites)]
-    if not reasons:
-        return Reason("differences in rounding grow from site to site", [])
-    return Reason("; and ".join(each.text for each in reasons), reasons[0].nodes)
+    steepest, summed = _magnifying_site(alignment, sites, error), _added_up(sites)
+    # An impact includes what later nodes make of an error, so impacts may explain it alone.
+    explained = thresholds.STANDS_OUT_FACTOR * math.hypot(*(each.impact or 0 for each in sites)) >= error
+    if steepest and (op_type := steepest.original.nodes[-1].op_type) in _ORDERING:
+        text = f"{op_type} puts nearly equal values in another order, and so selects others"
+        return Reason(text, steepest.node_names)
+    if steepest and not (summed and explained):
+        return Reason(f"{op_type} magnifies the small differences in its inputs", steepest.node_names)
+    return summed or Reason("differences in rounding grow from site to site", [])
 
 
 def origin_of_special_values(alignment: Alignment, judged: Sequence[JudgedSite]) -> Reason:
@@ -50,7 +55,7 @@ def origin_of_special_values(alignment: Alignment, judged: Sequence[JudgedSite])
     return Reason("the errors of earlier sites add up to this", next((x.node_names for x in broken), []))
 
 
-def _magnified(alignment: Alignment, sites: Sequence[JudgedSite], error: float) -> list[Reason]:
+def _magnifying_site(alignment: Alignment, sites: Sequence[JudgedSite], error: float) -> Site | None:
     """Returns the site in which the models part most suddenly, if there is one that stands out."""
     sizes = {each.value: _size(alignment, each.value) for each in sites}
 
@@ -63,24 +68,17 @@ def _magnified(alignment: Alignment, sites: Sequence[JudgedSite], error: float) 
 
     large = [each for each in sites if sizes[each.value] * thresholds.MAGNIFYING_FACTOR >= min(error, 1)]
     steepest = max(large, key=growth, default=None)
-    if steepest is None or growth(steepest) < thresholds.MAGNIFYING_FACTOR:
-        return []
-    site, last = steepest.site, steepest.site.original.nodes[-1]
-    if last.op_type in _ORDERING:
-        text = f"{last.op_type} puts nearly equal values in another order, and so selects others"
-    else:
-        text = f"{last.op_type} magnifies the small differences in its inputs"
-    return [Reason(text, site.node_names)]
+    return steepest.site if steepest and growth(steepest) >= thresholds.MAGNIFYING_FACTOR else None
 
 
-def _added_up(sites: Sequence[JudgedSite]) -> list[Reason]:
+def _added_up(sites: Sequence[JudgedSite]) -> Reason | None:
     narrowed = [each for each in sites if each.site.narrowed and each.impact]
     if not narrowed:
-        return []
+        return None
     worst = max(narrowed, key=lambda each: each.impact or 0)
     types = " or ".join(sorted({each.site.narrowed.name for each in narrowed}))
-    text = f"the errors of {count(len(narrowed), 'site')} in {types} add up, as the ranking shows"
-    return [Reason(text if narrowed[1:] else f"one site in {types} loses that much", worst.site.node_names)]
+    text = f"the errors of {count(len(narrowed), 'site')} in {types} add up, most of all here"
+    return Reason(text if narrowed[1:] else f"one site in {types} loses that much", worst.site.node_names)
 
 
 def _size(alignment: Alignment, value: ir.Value) -> float:

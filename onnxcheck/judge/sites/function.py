@@ -85,7 +85,7 @@ class _Comparison:
         has_codes = any(isinstance(x.constant, Coded) and x.constant.stored.ndim > 1 for x in self._origins)
         changed = [x for x in self._origins if x.fault]
         faulty = [x for x in changed if not (has_codes and x.may_be_a_correction)]
-        if len(faulty) > 1:  # they may make up for each other
+        if faulty and len(changed) > 1:  # they may make up for each other
             by_estimates = self._by_estimates()
             if by_estimates.answer == "different":
                 return Sameness("different", by_estimates.gap, tuple(map(str, faulty)))

@@ -94,6 +94,23 @@ def amplified(alignment: Alignment, site: Site, noise: float) -> float:
     return max(noise, spread if math.isfinite(spread) else 0)
 
 
+@np.errstate(all="ignore")
+def wrong_factor(expected: Value, actual: Value) -> float | None:
+    """Returns the factor between two results, if the noise of quantised weights cannot have made it.
+
+    A weight's errors are the same in every row of the result, so only its channels count as independent.
+    """
+    if not _has_floats(expected) or not expected.ndim:
+        return None
+    right, got = (x.astype(np.float64).reshape(-1, x.shape[-1]) for x in (expected, actual))
+    powers = (right * right).sum(0)
+    factor = (right * got).sum() / powers.sum()
+    noise, channels = l2(got - factor * right) / l2(right), powers.sum() ** 2 / (powers * powers).sum()
+    chance = thresholds.WEIGHT_CHANCE_DEVIATIONS * noise / np.sqrt(channels)
+    allowed = max(chance + thresholds.WEIGHT_MAX_SHRINKAGE * noise**2, EIGHT_BIT_UNIT)
+    return float(factor) if abs(factor - 1) > allowed else None
+
+
 def diagnosis(expected: Value, actual: Value) -> str:
     """Says what the errors themselves show of their cause."""
     if not _has_floats(expected) or expected.shape != actual.shape:

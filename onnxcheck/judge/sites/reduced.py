@@ -60,6 +60,15 @@ def quantized(alignment: Alignment, site: Site, fits: Sequence[Fit]) -> Judgemen
     return replace(judgement, cause=judgement.cause or quantization.diagnosis(*alignment.results(site)))
 
 
+def by_its_factor(alignment: Alignment, site: Site) -> Judgement:
+    """Looks for a wrong factor in the results of packed weights that the oracle cannot read."""
+    factor = quantization.wrong_factor(*alignment.results(site))
+    if factor is None:
+        return Judgement()
+    cause = f"the result is {factor:.3g} times the original's, as from a wrong scale"
+    return Judgement.failed(off_by(site, "and it follows the values"), cause, whatever_the_type=True)
+
+
 def _range_left(alignment: Alignment, site: Site) -> str:
     """Says so if a tensor of the site overflows its type, or lies wholly where that type has few bits left."""
     for value in (x for node in site.converted.nodes for x in node.outputs if x in alignment.keys):

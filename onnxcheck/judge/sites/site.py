@@ -21,6 +21,7 @@ from dataclasses import replace
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.changes import draw_changed, settings_changed
+from onnxcheck.align.narrowing import EIGHT_BIT_UNIT
 from onnxcheck.align.refine import Answer
 from onnxcheck.align.sameness import draws
 from onnxcheck.align.views import may_be_float
@@ -107,6 +108,9 @@ def _judge(
         judgement = failures.another_function(alignment, site, sameness)
     elif is_reduced(site, policy):
         judgement = _at_reduced_precision(alignment, site, policy, fits, is_same=is_same)
+        has_few_bits = site.narrowed.unit > EIGHT_BIT_UNIT and not fits
+        if judgement.status == "pass" and sameness.obstacle and has_few_bits:
+            judgement = reduced.by_its_factor(alignment, site)
     else:
         judgement = _at_equal_precision(alignment, site, policy, is_same=is_same)
     if judgement.status == "pass":

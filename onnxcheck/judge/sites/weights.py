@@ -186,7 +186,7 @@ def _scatter(sizes: Array, counted: Array) -> str:
 
 def _factor(gain: float) -> str:
     factor = 1 / (1 - gain)
-    return "is negated" if round(factor, 1) == -1 else f"is {factor:.3g} times what it was"
+    return "is negated" if round(factor, 1) == -1 else f"is about {factor:.3g} times what it was"
 
 
 def _place(wrong: Array) -> str:
