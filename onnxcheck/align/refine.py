@@ -80,8 +80,8 @@ def _pair_iterations(alignment: Alignment, guidance: Guidance, referee: Referee)
     """Pairs what the bodies of a doubtful loop carry from one iteration to the next, by its position."""
     before, original, converted = len(guidance.fixed), alignment.original, alignment.converted
     for site in alignment.sites.values():
-        was = original.carried.get(site.original.nodes[-1], [])
-        now = converted.carried.get(site.converted.nodes[-1], [])
+        was = [value for node in site.original.nodes for value in original.carried.get(node, [])]
+        now = [value for node in site.converted.nodes for value in converted.carried.get(node, [])]
         if len(was) == len(now) > 0 and referee(alignment, site) != "same":
             for one, other in zip(was, now, strict=True):
                 is_made = not (original.graph.is_fixed(one) or converted.graph.is_fixed(other))

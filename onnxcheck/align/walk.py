@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxcheck.align.alignment import Alignment, Site, Twin
 from onnxcheck.align.flat_graph import results
-from onnxcheck.align.narrowing import NarrowType, lost, narrow_float, requantized, types_in
+from onnxcheck.align.narrowing import CONVERTERS, NarrowType, lost, narrow_float, requantized, types_in
 from onnxcheck.align.sameness import same_op
 from onnxcheck.align.trace import Trace
 from onnxcheck.align.twins import Clues, Guidance, TwinChooser
@@ -124,12 +124,19 @@ class Walk:
     def _peers(self, node: ir.Node) -> list[ir.Node]:
         """Returns the original's nodes that have this node's op and read the twins of its inputs."""
         original, converted = self.alignment.original.graph, self.alignment.converted.graph
-        twins = [self.alignment.twins.get(value) for value in converted.variables(node)]
+        twins = [self._twin_behind(value) for value in converted.variables(node)]
         if not twins or not all(twin and not twin.view.layout for twin in twins):
             return []
         inputs = [twin.original for twin in twins if twin]
         readers = original.readers.get(inputs[0], ())
         return [x for x in readers if same_op(x, node) and original.variables(x) == inputs]
+
+    def _twin_behind(self, value: ir.Value) -> Twin | None:
+        """Returns a tensor's twin, or else that of the tensor which it only narrows or widens."""
+        node = value.producer()
+        if value in self.alignment.twins or not (node and node.op_type in CONVERTERS and node.inputs[0]):
+            return self.alignment.twins.get(value)
+        return self._twin_behind(node.inputs[0])
 
     def _pair(self, value: ir.Value, twin: Twin) -> Site:
         """Records a pair, and returns the site that ends in it."""

@@ -18,7 +18,7 @@ from onnxcheck.align.refine import Referee, align
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.trace import Trace
-from onnxcheck.align.views import View, can_hold, layouts
+from onnxcheck.align.views import View, can_hold, grid_of, layouts
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError
@@ -28,6 +28,7 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.goal import Goal, OutputMeter
 from onnxcheck.jobs.results import advice
 from onnxcheck.numerics.distance import distance
+from onnxcheck.numerics.dtypes import is_float
 
 
 class ConvertedOutput(NamedTuple):
@@ -157,9 +158,10 @@ def _output_view(right: Value, converted: Trace, value: ir.Value, *, moved: bool
     dtype = value.dtype.numpy() if value.dtype else None
     if not isinstance(right, np.ndarray) or dtype is None or not can_hold(dtype, right.dtype):
         return View()
-    plain = View(right.dtype, dtype)
+    grid = grid_of(value) if is_float(dtype) else None
+    plain = View(right.dtype, dtype, grid)
     if not moved or value not in converted:
         return plain
     got = converted[value]
-    views = [View(right.dtype, dtype, layout=layout) for layout in layouts(right.shape, np.shape(got))]
+    views = [View(right.dtype, dtype, grid, layout) for layout in layouts(right.shape, np.shape(got))]
     return min(views, key=lambda view: distance(right, view.decode(got)), default=plain)
