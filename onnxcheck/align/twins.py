@@ -120,6 +120,9 @@ class TwinChooser:
         options = self.options(clues)
         if hints.by_place and clues.value not in self._guidance.doubted:
             options = [x for x in options if not x.view.layout]  # or a wrong Transpose would pass as a layout
+        node, converted = clues.value.producer(), self._converted
+        if node in converted.carried and node not in converted.graph.loops:  # it is no part of a body
+            options = [x for x in options if x.original.producer() not in self._original.graph.loops]
         if clues.only_casts_a_twin:  # it equals its source, and so it would any later tensor that happens to
             options = [x for x in options if _op_type_behind(x.original) in _RETYPING]
         return options

@@ -151,7 +151,7 @@ class SiteResults:
         site, judgement, impact = judged.site, judged.judgement, judged.impact
         assert judgement.symptom
         remarks = converted_names_remark(own_names(site.converted), site.node_names)
-        if impact is not None and site.error:
+        if impact and site.error:
             effect = (
                 f"by {impact:.2g} (relative L2)" if math.isfinite(impact) else "in shape, NaN or infinity"
             )

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.trace import Trace
 from onnxcheck.backends.pair import Pair
 from onnxcheck.jobs.compare.impact import ImpactMeter
 from onnxcheck.jobs.compare.sample import AlignedSample
@@ -94,17 +95,25 @@ def _after_another_function(
 
     A quantiser calibrates on what the wrong site gives, so its ranges need not suit the original's values.
     """
-    tainted, excused = set[ir.Value](), {}
+    trace, tainted, excused = alignment.converted, set[ir.Value](), {}
     for site, judgement in judgements.items():
-        follows = not tainted.isdisjoint(site.converted.inputs)
+        made = (value for node in site.converted.nodes for value in node.outputs)
+        follows = not tainted.isdisjoint([*site.converted.inputs, *made])
         if follows or judgement.whatever_the_type or (judgement.symptom and not is_reduced(site, policy)):
-            tainted.update(site.converted.outputs)
+            tainted.update(site.converted.outputs, _steered_by(trace, site.converted.outputs[0]))
         is_about_a_range = (
             site.narrowed.is_quantized and site.error < math.inf and not judgement.whatever_the_type
         )
         if follows and judgement.symptom and is_about_a_range:
             excused[site] = Judgement("unjudged", "its range was calibrated after a site that is wrong")
     return excused
+
+
+def _steered_by(trace: Trace, value: ir.Value) -> list[ir.Value]:
+    """Returns what depends on a tensor without reading it: the results of its loop, and the branch that it picks."""
+    nodes = [node for branch in trace.branches.values() if branch.condition is value for node in branch.nodes]
+    nodes += [loop for node, loop in trace.graph.loops.items() if node is value.producer()]
+    return [result for node in nodes for result in node.outputs]
 
 
 def _stand_ins(alignment: Alignment, sites: list[Site]) -> dict[Site, list[Site]]:
