@@ -9,9 +9,9 @@ import converters
 import numpy as np
 import onnx
 import pytest
-from helpers import model, run_plain, unavailable
+from helpers import ROOT, model, run_plain, unavailable
 from onnx import numpy_helper
-from onnxruntime.quantization import QuantFormat, QuantType
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 
 import onnxcheck
 from onnxcheck.testing import assert_same_model
@@ -98,3 +98,22 @@ def test_the_deployed_error_is_that_of_a_default_session(quantized):
     assert error.deployed_error == pytest.approx(
         np.linalg.norm(got - right) / np.linalg.norm(right), rel=1e-3
     )
+
+
+def test_a_faulty_fusion_in_a_default_session_is_a_finding_unless_the_original_has_it_too(tmp_path):
+    text = (ROOT / "models/layernorm_fourth_power.onnxtxt").read_text()
+    fusing = onnx.parser.parse_model(text)
+    plain = onnx.parser.parse_model(
+        text.replace("Pow (centred, four)", "Mul (centred, centred) fourth = Mul (power, power)").replace(
+            "(power)", "(fourth)"
+        )
+    )
+    sample = {"x": np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)}
+    if np.allclose(run_plain(fusing, sample, optimized=True), run_plain(fusing, sample), atol=1e-3):
+        pytest.skip("the runtime has fixed this fault")
+    onnx.save(fusing, source := tmp_path / "source.onnx")
+    quantize_dynamic(source, converted := tmp_path / "converted.onnx", weight_type=QuantType.QUInt8)
+
+    [finding] = onnxcheck.compare(plain, converted, sample).findings
+    assert finding.optimizers[0].startswith("LayerNormFusion")
+    assert "deployed" in {note.kind for note in assert_same_model(fusing, converted, sample).notes}
