@@ -62,14 +62,14 @@ def settings_changed(alignment: Alignment, site: Site) -> Iterator[Change]:
 def dropped(alignment: Alignment, site: Site) -> list[ir.Node]:
     """Returns the original's nodes whose op the site has lost, if that is all that changed there."""
     before, after = _working_nodes(alignment, site)
-    ops_before, ops_after = (Counter(node.op_type for node in nodes) for nodes in (before, after))
+    ops_before, ops_after = (Counter(map(_float_op, nodes)) for nodes in (before, after))
     if (
         ops_after - ops_before
         or _hosts(alignment, site, before, after)
         or any(settings_changed(alignment, site))
     ):
         return []
-    return [node for node in before if node.op_type in ops_before - ops_after]
+    return [node for node in before if _float_op(node) in ops_before - ops_after]
 
 
 def draw_changed(alignment: Alignment, site: Site) -> list[Change]:
@@ -115,6 +115,11 @@ def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], lis
     return before, after
 
 
+def _float_op(node: ir.Node) -> str:
+    """Returns a node's op, or for one that works on codes, the op that it stands for."""
+    return "Gemm" if node.op_type == "QGemm" else node.op_type.removeprefix("QLinear")
+
+
 def _couples_by_op(before: list[ir.Node], after: list[ir.Node]) -> Iterator[tuple[ir.Node, ir.Node]]:
     """Pairs the nodes whose op occurs once on each side. QLinearConv and FusedConv count as Conv."""
     counts = Counter(node.op_type for node in before)
@@ -127,7 +132,7 @@ def _couples_by_op(before: list[ir.Node], after: list[ir.Node]) -> Iterator[tupl
 def _ops_changed(
     alignment: Alignment, site: Site, before: list[ir.Node], after: list[ir.Node]
 ) -> Iterator[Change]:
-    ops_before, ops_after = (Counter(node.op_type for node in nodes) for nodes in (before, after))
+    ops_before, ops_after = (Counter(map(_float_op, nodes)) for nodes in (before, after))
     gone, new = ops_before - ops_after, ops_after - ops_before
     if gone and new and not site.narrowed.is_quantized:
         yield Change("op", f"{_listed(gone)} became {_listed(new)}")
@@ -207,6 +212,9 @@ def _rounding_gap(site: Site) -> float:
 
 def _hosts(alignment: Alignment, site: Site, before: list[ir.Node], after: list[ir.Node]) -> Counter[str]:
     """Returns the ops into whose constants something may have been folded."""
+    gone = Counter(map(_float_op, before)) - Counter(map(_float_op, after))
+    if site.narrowed.is_quantized and gone.keys() <= {"Clip", "Relu"}:  # no constant can stand for these
+        return Counter()
     return Counter(x.op_type for x in after if _has_new_constants(alignment, x, before, _rounding_gap(site)))
 
 
@@ -236,7 +244,7 @@ def describe_difference(was: Value, now: Value, explained: float = 0.0) -> str:
     places = np.argwhere(was != now)
     if len(places) == 1:
         index = tuple(places[0].tolist())
-        return f"is {now[index]} at {list(index)}, and was {was[index]}"
+        return f"is {now[index]!s} at {list(index)}, and was {was[index]!s}"
     factor = gain(was, now) if is_float(was.dtype) else None
     if factor is not None:
         return f"is {factor:.6g} times what it was"

@@ -9,7 +9,7 @@ import pytest
 from converters import with_weight
 from helpers import model, run_plain
 from onnx import numpy_helper
-from onnxruntime.quantization import QuantType
+from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import HQQWeightOnlyQuantConfig, MatMulNBitsQuantizer
 
@@ -157,6 +157,23 @@ def test_a_folded_channel_whose_codes_are_all_zero_is_no_finding(convert):
     sample = {"x": rng.uniform(3, 4, (1, 64, 6, 6)).astype(np.float32)}
     unsigned = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
     assert_same_model(original, convert(converters.qdq, folded, [sample], **unsigned), sample)
+
+
+def test_a_relu_is_left_to_a_range_only_if_that_starts_at_zero(convert):
+    """ONNX Runtime's QOperator format also drops a Relu whose input has a second reader, and so negative codes."""
+
+    def pair(last):
+        body = f"first = MatMul (x, w1) active = Relu (first) second = MatMul (active, w2) y = {last}"
+        return network(body), convert(
+            converters.qdq, network(body), **SEVEN_BITS, quant_format=QuantFormat.QOperator
+        )
+
+    assert_same_model(*pair("Tanh (second)"), SAMPLES[0])
+    original, converted = pair("Add (second, first)")
+    if any(node.op_type == "Relu" for node in converted.graph.node):
+        pytest.skip("the quantiser has fixed this fault")
+    finding = only_finding(original, converted)
+    assert (finding.nodes, finding.cause) == (["active"], "Relu was dropped")
 
 
 def test_a_quantised_original_may_be_quantised_again_but_not_changed(convert):
