@@ -121,13 +121,17 @@ def _agrees_without(walk: Walk, guidance: Guidance, value: ir.Value, referee: Re
         for output in results(node):
             old, new = alignment.sites.get(output), trial.alignment.sites.get(output)
             has_evidence |= bool(old and referee(alignment, old) == "different")
-            if new and referee(trial.alignment, new) != "same":
-                if output in guidance.fixed:
-                    return False
+            if not new:
+                continue
+            has_moved = not old or new.original.outputs[0] is alignment.twins[value].original
+            # Without evidence it does not matter whether the site agrees, and asking takes the oracle.
+            if (has_evidence or has_moved) and referee(trial.alignment, new) == "same":
+                has_evidence = True
+            elif output in guidance.fixed:
+                return False
+            else:
                 guidance.unpaired.add(output)
                 trial.revisit(node)
-            elif new:
-                has_evidence |= not old or new.original.outputs[0] is alignment.twins[value].original
         inside.update(output for output in results(node) if output not in trial.alignment.twins)
     return has_evidence
 
