@@ -279,6 +279,10 @@ SATURATION_ESTIMATE_FACTOR = 4
 # Tuned: a fused kernel may quantise an activation that the graph leaves in float.
 DEPLOYED_SITE_MARGIN = 4
 
+# Such sites are only a note if they leave the outputs' error within this factor of that from rounding.
+# Tuned: rounding in another order changes the end-to-end error of a quantised ResNet-50 by about a tenth.
+DEPLOYED_MAX_GROWTH = 1.2
+
 # Impacts are measured for every site that is wrong, and for this many others, since each takes a run.
 # Tuned.
 MAX_RANKED_SITES = 256

@@ -81,6 +81,20 @@ def test_each_cure_works(quantized, cure, tmp_path):
     assert not saturation_notes(report)
 
 
+def test_saturation_that_the_rounding_of_other_sites_drowns_is_a_note(tmp_path):
+    body = "near = MatMul (x, w) faint = Mul (near, k) far = MatMul (x, v) y = Add (far, faint)"
+    proto = model("(float[64, 32] x) => (float[64, 32] y)", body, constants="float k = {0.02}")
+    rng = np.random.default_rng(0)
+    for name, weight in (("w", rng.uniform(-1, 1, (32, 32))), ("v", rng.normal(size=(32, 32)))):
+        proto.graph.initializer.append(numpy_helper.from_array(weight.astype(np.float32), name))
+    onnx.save(proto, original := tmp_path / "original.onnx")
+    sample = {"x": rng.random((64, 32), np.float32)}
+    converted = converters.qdq(original, tmp_path / "converted.onnx", [sample])
+    report = assert_same_model(original, converted, sample, candidate=emulated("Haswell", tmp_path))
+    [note] = [note for note in report.notes if note.kind == "deployed"]
+    assert (note.nodes, "saturates" in note.message) == (["near"], True)
+
+
 def test_the_ranking_and_the_budget_go_by_the_default_session(quantized, tmp_path):
     models = quantized(U8S8)
     [right], [written] = (run_plain(each, SAMPLE) for each in models)

@@ -18,7 +18,7 @@ from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.sites import quantization
-from onnxcheck.judge.sites.deployed import Deployed, judge_deployed
+from onnxcheck.judge.sites.deployed import Deployed, judge_deployed, slight_departures
 from onnxcheck.judge.sites.failures import swapped_branches
 from onnxcheck.judge.sites.quantization import Fit
 from onnxcheck.judge.sites.site import SiteJudge, is_reduced, weigh
@@ -51,7 +51,9 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
         site: swapped_branches() for site in judgements if site.converted.outputs[0] in aligned.swapped
     }
     judgements |= _after_another_function(alignment, judgements, policy)
-    judgements, fits = _as_deployed(alignment, judgements, fits, policy)
+    deployed = {site: _as_deployed(alignment, site, x, policy) for site, x in judgements.items()}
+    judgements = {each.site: each.judgement for each in deployed.values()}
+    fits = {each.site: fits[site] for site, each in deployed.items()}
 
     # Every site that is wrong gets its impact, however many others there are.
     stand_ins = _stand_ins(alignment, list(judgements))
@@ -63,6 +65,7 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
     meter = ImpactMeter(alignment, aligned.meter, pair, partial(settings.tell, "impacts"))
     impacts = meter.of_errors([*(site for site in measurable if site in wrong), *ranked])
     of_zero_signs = meter.of_zero_signs([site for site in measurable if judgements[site].zero_sign])
+    judgements |= slight_departures(list(deployed.values()), impacts)
 
     judged = []
     for value, site in list(alignment.sites.items())[: len(judgements)]:
@@ -74,18 +77,12 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
     return judged
 
 
-def _as_deployed(
-    alignment: Alignment, judgements: Mapping[Site, Judgement], fits: Mapping[Site, list[Fit]], policy: Policy
-) -> tuple[dict[Site, Judgement], dict[Site, list[Fit]]]:
-    """Returns the judgements and fits again, with each quantised site as a default session computes it."""
-    new_judgements, new_fits = {}, {}
-    for site, judgement in judgements.items():
-        is_quantized = is_reduced(site, policy) and site.narrowed.is_quantized and site.error < math.inf
-        deployed = Deployed(site, judgement)
-        if is_quantized and not judgement.whatever_the_type:
-            deployed = judge_deployed(alignment, site, judgement)
-        new_judgements[deployed.site], new_fits[deployed.site] = deployed.judgement, fits[site]
-    return new_judgements, new_fits
+def _as_deployed(alignment: Alignment, site: Site, judgement: Judgement, policy: Policy) -> Deployed:
+    """Returns a quantised site as a default session computes it, and any other as it is."""
+    is_quantized = is_reduced(site, policy) and site.narrowed.is_quantized and site.error < math.inf
+    if is_quantized and not judgement.whatever_the_type:
+        return judge_deployed(alignment, site, judgement)
+    return Deployed(site, judgement)
 
 
 def _after_another_function(

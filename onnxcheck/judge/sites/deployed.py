@@ -1,6 +1,7 @@
 """Judges a quantised site as it will be deployed: a default session must give what its nodes say."""
 
-from dataclasses import replace
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
@@ -34,6 +35,7 @@ class Deployed(NamedTuple):
 
     site: Site
     judgement: Judgement
+    rounding_share: float = 1.0  # of its error, that the nodes as written have too
 
 
 def judge_deployed(alignment: Alignment, site: Site, as_written: Judgement) -> Deployed:
@@ -56,22 +58,39 @@ def judge_deployed(alignment: Alignment, site: Site, as_written: Judgement) -> D
 
     site = alignment.with_result(site, deployment.deployed)
     if saturates:
-        return Deployed(site, _departed(site, rounding, _SATURATES, as_written))
+        return _departed(site, rounding, _SATURATES, as_written)
     if gap > thresholds.DEPLOYED_SITE_MARGIN * rounding and _is_beyond_its_steps(alignment, site):
-        return Deployed(site, _departed(site, rounding, _FUSED_WRONGLY, as_written))
+        return _departed(site, rounding, _FUSED_WRONGLY, as_written)
     is_cured = alignment.converted.runner.worker.spec.get("session.x64quantprecision") == "1"
     return Deployed(
         site, as_written.noting(_SATURATES_ELSEWHERE) if may_saturate and not is_cured else as_written
     )
 
 
+def slight_departures(sites: Sequence[Deployed], impacts: Mapping[Site, float]) -> dict[Site, Judgement]:
+    """Returns passes with a note for the sites that depart, if the model's own rounding drowns all of that."""
+    departing = [each for each in sites if each.judgement.of_the_backend]
+    if any(each.site not in impacts for each in departing):
+        return {}
+    total = math.hypot(*(impacts.get(each.site, 0) for each in sites))
+    rounding = math.hypot(*(impacts.get(each.site, 0) * each.rounding_share for each in sites))
+    if not total <= thresholds.DEPLOYED_MAX_GROWTH * rounding < math.inf:
+        return {}
+    passes = {}
+    for site, failure, _ in departing:
+        message = f"it adds little to the error of the outputs on these inputs, but {failure.cause}"
+        passes[site] = Judgement(fallback=failure.fallback).noting(Note(kind="deployed", message=message))
+    return passes
+
+
 def _is_beyond_its_steps(alignment: Alignment, site: Site) -> bool:
     return quantization.unexplained_beyond(alignment, site, quantization.fits(alignment, site)) is not None
 
 
-def _departed(site: Site, rounding: float, cause: str, as_written: Judgement) -> Judgement:
+def _departed(site: Site, rounding: float, cause: str, as_written: Judgement) -> Deployed:
     message = (
         f"in a default session its own relative error is {site.error:.2g}, and as written {rounding:.2g}"
     )
     seen = structs.replace(symptom("value", message), relative_error=finite_or_none(site.error))
-    return replace(Judgement.failed(seen, cause), fallback=as_written.fallback, of_the_backend=True)
+    failure = Judgement.failed(seen, cause, fallback=as_written.fallback, of_the_backend=True)
+    return Deployed(site, failure, rounding / site.error if site.error > rounding else 1.0)
