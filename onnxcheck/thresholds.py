@@ -122,6 +122,48 @@ GROSS_ERROR = 0.1
 # Tuned.
 GROSS_ERROR_DRAW_FACTOR = 4
 
+# An error is far beyond good practice at this many times its bound, or the limit on its rms.
+# Tuned.
+FAR_BEYOND_FACTOR = 2
+
+# --- Errors that follow the values: judge/trend.py, judge/fit.py
+
+# A factor or an offset of fewer units is no finding.
+# Derived: a scalar that was rounded, or a result that was truncated, is off by up to 2, and 4 must be found.
+TREND_MIN_UNITS = 3
+
+# From this many units on a gain is large, and counts even where other errors lie on top of it.
+# Derived: 1% in float16, which is half of the 2% that must always be found.
+TREND_LARGE_UNITS = 20
+
+# But a large gain is at least this.
+# Derived: half of the 0.1% that must always be found in float32.
+TREND_LARGE_GAIN = 5e-4
+
+# A large gain must correlate with the errors this well.
+# Tuned: twice what a float16 accumulator does; see `NOISE_MAX_CORRELATION`.
+TREND_PARTIAL_CORRELATION = 0.5
+
+# Noise may pass Student's test for a gain with this probability.
+# Derived: a large model has some 10,000 fits, so this is one in a hundred models, before all other tests.
+TREND_CHANCE = 1e-6
+
+# A gain must be this many times those that rounding gives to the same pattern.
+# Tuned: six draws give only a rough deviation, but they are larger than real rounding.
+TREND_DEVIATIONS = 5
+
+# The part of the errors that follows the pattern must be this many times the typical rounding of float32.
+# Derived: a function that is at the end of its bound everywhere errs by sqrt(3) times a uniform draw.
+TREND_MIN_NOISE_RATIO = 3**0.5
+
+# No trend is looked for in errors of up to this many times those of the correctly rounded result.
+# Tuned: it spares a backend that computes in float32 and rounds once.
+TREND_MIN_ERROR_RATIO = 1.2
+
+# A fault in an inner node is named only if it leaves this many times less of the errors than a simpler one.
+# Tuned.
+TREND_BETTER_FIT_FACTOR = 1.05
+
 # --- Two sides against each other: judge/values.py, judge/pool_rounding.py
 
 # Where no bound is known, a difference above this is a finding. Smaller ones are `unjudged`.
@@ -144,7 +186,7 @@ DEFAULT_TOLERANCE = 1e-5
 # Tuned: well above float32's error in a usual window, and well below any other rule's.
 POOL_TIE_CODES = 0.01
 
-# --- The whole-model run: judge/whole_model.py, judge/spread.py
+# --- The whole-model run: judge/whole_model.py, judge/spread.py, judge/visibility.py
 
 # The seed of each noisy replay, and its noise in units.
 # Tuned: the amplitudes span those of healthy kernels, and a near tie flips in one of two opposite replays.
@@ -173,6 +215,10 @@ KNOWN_DIFFERENCE_FACTOR = 2
 # An output that rounding may move this far proves little, and gets a `sensitive` note.
 # Tuned.
 SENSITIVE_OUTPUT_ERROR = 0.3
+
+# An inaccurate region is a finding if it moves an output this far, and further than rounding can.
+# Tuned: half of the 2% that must always be found in float16, and twice what float16 costs a sound model.
+VISIBLE_OUTPUT_ERROR = 0.01
 
 # Noise flips a quantised value as often as it would one of this size, in codes.
 # Derived: the standard deviation of 8-bit codes whose range spans 8 deviations.
@@ -374,6 +420,10 @@ SUM_BOUND_WIDTHS = 5
 # It also allows this many units of the sum of the terms' sizes, for a few large terms.
 # Tuned.
 SUM_BOUND_UNITS = 8
+
+# Within published limits, a sum may err by this many times its bound.
+# Tuned: the screen needs twice the bound, since the reference may use it up once.
+SUM_LENIENT_FACTOR = 2
 
 # Terms build up before they cancel if this share of neighbours have the same sign.
 # Tuned: random signs give 0.5.

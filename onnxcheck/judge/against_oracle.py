@@ -9,15 +9,17 @@ import numpy as np
 from onnxcheck.findings import Element, Note, Side, Symptom
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.judge import symptoms
-from onnxcheck.judge.evaluations import Evaluations, Tier, tensors_in
+from onnxcheck.judge.evaluations import Evaluations, Tier
 from onnxcheck.judge.judgement import Doubt, Judgement, Policy
 from onnxcheck.judge.tensor_tests import TensorTests, WrongElements
 from onnxcheck.numerics.distance import l2
 from onnxcheck.numerics.dtypes import from_onnx
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.numerics.precision import Precision
-from onnxcheck.oracle.evaluate import NoOracle, Value
+from onnxcheck.oracle.evaluate import NoOracle, Value, tensors_in
 from onnxcheck.oracle.slicing import Slice, slices
+
+_TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16", "tf32": "TF32"}
 
 
 @np.errstate(all="ignore")
@@ -25,8 +27,7 @@ def judge_against_oracle(
     region: Region, inputs: Mapping[str, Value], results: Mapping[Side, Sequence[Value]], policy: Policy
 ) -> dict[Side, Judgement]:
     """Returns a judgement for each side. Raises `NoOracle` or `InvalidInputs` if the oracle has no opinion."""
-    precisions = {"reference": policy.reference, "candidate": policy.candidate}
-    judges = {side: _SideJudge(region, side, values, precisions[side]) for side, values in results.items()}
+    judges = {side: _SideJudge(region, side, values, policy) for side, values in results.items()}
     for part in slices(region, inputs, list(results.values())):
         oracle = Evaluations(region, part.inputs)
         for judge in judges.values():
@@ -45,6 +46,11 @@ class _Worst:
     is_special: bool  # NaN, an infinity or a zero's sign
     severity: float  # its error in bounds
     lower_precision: Precision | None = None
+    explanation: str = ""  # such as ", as if the result were scaled by 1.02"
+
+    def explained(self, how: str) -> "_Worst":
+        """Returns a copy that says what the errors look like."""
+        return replace(self, explanation=f", {how}")
 
     @classmethod
     def of(cls, output: str, wrong: WrongElements, tests: TensorTests, part: Slice) -> "_Worst":
@@ -80,13 +86,15 @@ def _merged(old: _Worst | None, new: _Worst | None) -> _Worst | None:
 class _SideJudge:
     """Gathers what the slices show of one side's results."""
 
-    def __init__(self, region: Region, side: Side, results: Sequence[Value], precision: Precision) -> None:
+    def __init__(self, region: Region, side: Side, results: Sequence[Value], policy: Policy) -> None:
+        precision = policy.reference if side == "reference" else policy.candidate
         self._region, self._side, self._tier = region, side, Tier(precision)
-        self._results = results
+        self._results, self._rejects_inaccuracy = results, policy.rejects_inaccuracy
         self._wrong_form: Symptom | None = None
         self._wrong: _Worst | None = None
         self._zero_sign: _Worst | None = None  # of a zero that arithmetic made
-        self._inaccurate = self._wide_bounds = False
+        self._wide_bounds = False
+        self._inaccuracies: set[str] = set()  # the explanation of each error that was excused
         self._open_cases: set[str] = set()
         self._norms: dict[str, tuple[float, float]] = {}  # by output: of the errors, and of the right values
 
@@ -116,8 +124,9 @@ class _SideJudge:
             judgement = Judgement.unjudged(Doubt.WIDE_BOUNDS, reason)
         else:
             judgement = Judgement()
-        if self._inaccurate:
+        if self._inaccuracies:
             message = f"the {self._side} is less accurate than good practice, within published limits"
+            message += max(self._inaccuracies)
             judgement = judgement.noting(Note(kind="accuracy", message=message))
         for case in sorted(self._open_cases):
             message = f"the spec leaves open {case}, so any result passes there"
@@ -137,18 +146,26 @@ class _SideJudge:
         self._add_to_norms(output, tests)
 
     def _wrong_values(self, output: str, tests: TensorTests, part: Slice) -> _Worst | None:
-        """Returns the errors that are beyond good practice, unless published limits excuse them."""
+        """Returns the errors that follow the values, or that are beyond good practice and have no excuse."""
         wrong = tests.wrong_values()
         if not wrong:
-            return None
+            trend = tests.trend(in_every_node=True) if tests.may_hide_a_trend() else None
+            return trend and _Worst.of(output, tests.furthest_off(), tests, part).explained(str(trend))
         worst = _Worst.of(output, wrong, tests, part)
-        if gain := tests.wrong_factor():
-            factor = f"1{gain:+.2g}" if round(gain, 1) == 0 else f"{1 + gain:.2f}"
-            return replace(worst, problem=f"{worst.problem}, as if a product were scaled by {factor}")
-        if tests.is_within_published_limits():
-            self._inaccurate = True
-            return None
-        return replace(worst, lower_precision=tests.lower_precision())
+        is_excused = tests.is_within_published_limits()
+        trend = tests.trend(in_every_node=is_excused)
+        has_narrow_accumulator = tests.has_narrow_accumulator()
+        if has_narrow_accumulator:
+            narrow = _TYPE_NAMES.get(self._tier.precision, tests.got.dtype.name)
+            worst = worst.explained(f"as from a {narrow} accumulator")
+        elif trend and (is_excused or trend.fit.is_close):
+            worst = worst.explained(str(trend))
+        if not is_excused:
+            return replace(worst, lower_precision=tests.lower_precision())
+        if trend or (self._rejects_inaccuracy and tests.is_far_beyond_good_practice()):
+            return worst
+        self._inaccuracies.add(worst.explanation)
+        return None
 
     def _add_to_norms(self, output: str, tests: TensorTests) -> None:
         right = tests.right
@@ -168,7 +185,7 @@ class _SideJudge:
         return Symptom(
             kind="special" if worst.is_special else "value",
             wrong_side=self._side,
-            message=symptoms.counted(worst.count, result, worst.problem),
+            message=symptoms.counted(worst.count, result, worst.problem + worst.explanation),
             output=worst.output,
             worst=worst.element,
             relative_error=error / norm if norm and math.isfinite(error / norm) else None,

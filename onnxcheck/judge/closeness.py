@@ -71,6 +71,11 @@ def rounds(region: Region, output: ir.Value) -> bool:
     return not _NEVER_ROUNDING.issuperset(_op_types_behind(region, output))
 
 
+def only_copies(node: ir.Node) -> bool:
+    """Tells whether each element of a node's result is one of its inputs', or a constant, but for its sign."""
+    return node.op_type in _NEVER_ROUNDING and node.op_type not in ("Cast", "CastLike")
+
+
 @np.errstate(all="ignore")
 def measure(expected: Array, actual: Array, unit: float) -> Differences:
     """Measures how two float tensors differ."""
@@ -123,7 +128,6 @@ def _op_types_behind(region: Region, output: ir.Value) -> Iterator[str]:
             continue
         yield node.op_type
         yield from (inner_node.op_type for graph in subgraphs(node) for inner_node in graph)
-        only_copies = node.op_type in _NEVER_ROUNDING and node.op_type not in ("Cast", "CastLike")
         for value in filter(None, node.inputs):
-            if not (only_copies and value.dtype and not value.dtype.is_floating_point()):
+            if not (only_copies(node) and value.dtype and not value.dtype.is_floating_point()):
                 wanted.add(value)

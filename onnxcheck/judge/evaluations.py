@@ -1,8 +1,8 @@
 """Asks the oracle for a region's right values under several assumptions, each at most once."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,18 +12,20 @@ from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.numerics.precision import Precision
 from onnxcheck.oracle.arithmetic import Arithmetic
-from onnxcheck.oracle.evaluate import Bounded, NoOracle, Value, evaluate
+from onnxcheck.oracle.evaluate import Bounded, NoOracle, Value, evaluate, tensors_in
 from onnxcheck.oracle.registry import DependsOnRounding
+from onnxcheck.oracle.slopes import Slopes
 
-_STEP = 1e-9  # of a finite difference: small, and yet far above the rounding of float64
 
-
-class Tier(NamedTuple):
-    """How much rounding the bounds allow: good practice by default, and more with each flag."""
+@dataclass(frozen=True)
+class Tier:
+    """How much rounding the bounds allow: good practice by default. `Arithmetic` has the same fields."""
 
     precision: Precision
     lenient: bool = False  # what TOSA and WGSL allow
-    fast_products: bool = False  # narrow accumulators and Winograd convolutions
+    fast_products: bool = False  # narrow accumulators in dot products, and Winograd convolutions
+    narrow_sums: bool = False  # narrow accumulators in every sum, and nothing else
+    in_float32: bool = False  # only what float32 would round
 
 
 class Evaluation(NamedTuple):
@@ -40,6 +42,8 @@ class Evaluations:
     def __init__(self, region: Region, inputs: Mapping[str, Value]) -> None:
         self.region, self.inputs = region, inputs
         self._made: dict[tuple[Tier, int | None], Evaluation] = {}
+        self.slopes = Slopes(region, inputs)
+        self._by_products: dict[int, Array | None] = {}
 
     def bounds(self, tier: Tier) -> Evaluation:
         """Returns the right values with their bounds. Raises `NoOracle` or `InvalidInputs`."""
@@ -51,23 +55,32 @@ class Evaluations:
         count = min(thresholds.NOISE_MAX_DRAWS, 1 + thresholds.NOISE_SAMPLE_ELEMENTS // size)
         return [self._evaluated(tier, seed).tensors[index] for seed in range(count)]
 
+    def noise(self, tier: Tier, index: int, seed: int) -> Array:
+        """Returns the errors of one draw."""
+        right = self.bounds(Tier(tier.precision)).tensors[index]
+        return np.asarray(self._evaluated(tier, seed).tensors[index].value - right.value)
+
+    def rounded_stepwise(self, tier: Tier, index: int) -> Array:
+        """Returns an output tensor as a backend gives it that rounds the result of every step to nearest."""
+        arithmetic = Arithmetic(tier.precision, values_only=True, stepwise=True)
+        tensors: list[Interval] = list(tensors_in(evaluate(self.region, self.inputs, arithmetic)))
+        return tensors[index].value
+
     def slope(self, tier: Tier, index: int) -> Array:
         """Returns how an output tensor changes with a factor on every dot product, or else on itself."""
         evaluation = self.bounds(tier)
         value = evaluation.tensors[index].value
         if not evaluation.arithmetic.multiplied:
             return value
-        return np.asarray((self._with_larger_products[index].value - value) / _STEP)
-
-    @cached_property
-    def _with_larger_products(self) -> list[Interval]:
-        return list(
-            tensors_in(evaluate(self.region, self.inputs, Arithmetic(values_only=True, gain=1 + _STEP)))
-        )
+        if index not in self._by_products:
+            self._by_products[index] = self.slopes.by_products(index)
+        slope = self._by_products[index]
+        return value if slope is None or slope.shape != value.shape else slope
 
     def _evaluated(self, tier: Tier, seed: int | None) -> Evaluation:
         if (tier, seed) not in self._made:
-            arithmetic = Arithmetic(*tier, noise=None if seed is None else np.random.default_rng(seed))
+            noise = None if seed is None else np.random.default_rng(seed)
+            arithmetic = Arithmetic(**asdict(tier), noise=noise)
             try:
                 outputs = evaluate(self.region, self.inputs, arithmetic)
             except NoOracle as error:
@@ -76,12 +89,3 @@ class Evaluations:
                 raise
             self._made[tier, seed] = Evaluation(outputs, list(tensors_in(outputs)), arithmetic)
         return self._made[tier, seed]
-
-
-def tensors_in(value: Any) -> Iterator[Any]:
-    """Yields the tensors of a value, or of nested lists of them."""
-    if isinstance(value, list):
-        for item in value:
-            yield from tensors_in(item)
-    elif value is not None:
-        yield value

@@ -22,6 +22,7 @@ class Policy:
     atol: float | None = None
     rtol: float | None = None
     screen: bool = True  # if false, even identical results go to the oracle
+    rejects_inaccuracy: bool = False  # no published limit excuses an error that is far beyond good practice
 
     @classmethod
     def of(cls, pair: Pair, atol: float | None = None, rtol: float | None = None) -> "Policy":

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcheck import thresholds
+from onnxcheck.judge.fit import Fit
 from onnxcheck.numerics.distance import inner, l2
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
@@ -38,7 +39,7 @@ class Errors:
         # A bound beyond the size of the values is no measure of anything.
         scale = np.minimum(radius[places], np.abs(value) + l2(value) / math.sqrt(max(value.size, 1)))
         scale[scale == 0] = np.inf
-        noise = np.concatenate([(draw.value.ravel()[places] - value) / scale for draw in draws])
+        noise = np.ravel([(draw.value.ravel()[places] - value) / scale for draw in draws])
         return cls((result[places] - value) / scale, noise, places, scale)
 
     @property
@@ -62,23 +63,30 @@ class Errors:
         count = squares.sum() ** 2 / fourth * self.shares.size / squares.size  # of the elements that matter
         return self.ratio / (thresholds.NOISE_MAX_RATIO + thresholds.NOISE_RATIO_CHANCE / math.sqrt(count))
 
+    @property
+    def are_spread(self) -> bool:
+        """Whether the errors lie all over the tensor, and not in a few elements."""
+        size, count = l2(self.shares), self.shares.size
+        return bool(
+            size and np.abs(self.shares).mean() * math.sqrt(count) >= thresholds.NOISE_MIN_SPREAD * size
+        )
+
     def look_like_noise(self, patterns: Sequence[Array]) -> bool:
         """Tells whether the errors are spread over the tensor, and unrelated to each of the patterns."""
-        size, count = l2(self.shares), self.shares.size
-        if not size or np.abs(self.shares).mean() * math.sqrt(count) < thresholds.NOISE_MIN_SPREAD * size:
+        if not self.are_spread:
             return False
+        count = self.shares.size
         limit = thresholds.NOISE_MAX_CORRELATION + thresholds.NOISE_CORRELATION_CHANCE / math.sqrt(count)
         limit = min(limit, thresholds.WRONG_FACTOR_MIN_CORRELATION)
-        return all(self.fit(pattern)[1] <= limit for pattern in patterns)
+        return all(self.fit(pattern).correlation <= limit for pattern in patterns)
 
-    def fit(self, pattern: Array) -> tuple[float, float]:
-        """Returns the multiple of a pattern that is closest to the errors, and how well the two correlate."""
-        scaled = np.nan_to_num(pattern.ravel()[self.places] / self.scale, posinf=0, neginf=0)
-        length = l2(scaled)
-        along = inner(self.shares, scaled / length) if length else 0.0
-        if not along:
-            return 0.0, 0.0
-        return along / length, abs(along) / l2(self.shares)
+    def fit(self, pattern: Array) -> Fit:
+        """Returns the multiple of a pattern that is closest to the errors."""
+        return Fit.of(self.shares, self.shares_of(pattern))
+
+    def shares_of(self, errors: Array) -> Array:
+        """Returns other errors of the same tensor as shares. Those that are not finite count as none."""
+        return np.nan_to_num(errors.ravel()[self.places] / self.scale, posinf=0, neginf=0)
 
     def outliers(self) -> tuple[Array, Array]:
         """Returns the flat indices of the elements that stand out from the noise, and what each was allowed."""

@@ -10,8 +10,9 @@ from onnxcheck import thresholds
 from onnxcheck.graph.region import name_of
 from onnxcheck.judge.evaluations import Evaluations, Tier
 from onnxcheck.judge.noise import Errors
+from onnxcheck.judge.trend import Trend, TrendSearch
 from onnxcheck.numerics import rules
-from onnxcheck.numerics.distance import distance, zero_flips
+from onnxcheck.numerics.distance import distance, l2, zero_flips
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.numerics.precision import Precision, unit_roundoff
@@ -19,6 +20,7 @@ from onnxcheck.oracle.arithmetic import Arithmetic
 from onnxcheck.oracle.evaluate import NoOracle
 
 _HOLDERS: dict[Precision, type] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16}
+_TOO_NOISY = "further off than rounding explains"
 _OPERAND_PRECISIONS: list[Precision] = ["tf32", "f16", "bf16"]
 
 
@@ -64,7 +66,7 @@ class TensorTests:
         errors = self._errors()
         if errors.excess <= (1 if arithmetic.multiplied else thresholds.NOISE_ALLOWANCE_WITHOUT_PRODUCT):
             return None
-        return WrongElements("further off than rounding explains", *errors.outliers())
+        return WrongElements(_TOO_NOISY, *errors.outliers())
 
     def wrong_zero_signs(self) -> WrongElements | None:
         """Returns the elements that must be zero, and are, but with the other sign."""
@@ -77,16 +79,42 @@ class TensorTests:
             WrongElements("zero with the wrong sign", places, np.zeros(places.size)) if places.size else None
         )
 
-    def wrong_factor(self) -> float:
-        """Returns the relative error of the dot products if that is nearly all of the error, and else 0."""
-        if not (self._arithmetic.multiplied and self.right.is_float) or self._arithmetic.straddled:
-            return 0.0
+    def trend(self, *, in_every_node: bool) -> Trend | None:
+        """Returns the factor or the offset that the errors follow, if rounding cannot have made it."""
+        return TrendSearch(self.oracle, self.index, self.got, self.tier).find(in_every_node=in_every_node)
+
+    def may_hide_a_trend(self) -> bool:
+        """Tells whether a wrong factor can lie within the bounds. In float32 that would be a fit's error."""
+        return unit_roundoff(self.got.dtype, self.tier.precision) > unit_roundoff(np.float32)
+
+    def furthest_off(self) -> WrongElements:
+        """Returns the elements that show a trend best, in a tensor that is within its bounds."""
+        return WrongElements(_TOO_NOISY, *self._errors().outliers())
+
+    def is_far_beyond_good_practice(self) -> bool:
+        """Tells whether the errors are several times what good practice allows, in rms or in one element."""
+        right = self.right
+        if not right.is_float or self._errors().excess > thresholds.FAR_BEYOND_FACTOR:
+            return True
+        return not right.widened((thresholds.FAR_BEYOND_FACTOR - 1) * right.radius).contains(self.got).all()
+
+    def has_narrow_accumulator(self) -> bool:
+        """Tells whether the errors are those of sums that were kept in a narrow type."""
+        if not (self.right.is_float and self._arithmetic.summed_narrow):
+            return False
+        narrow = replace(self, tier=Tier(self.tier.precision, narrow_sums=True))
+        try:
+            if not narrow.right.contains(self.got).all():
+                return False
+        except NoOracle:
+            return False
         errors = self._errors()
-        gain, correlation = errors.fit(self.oracle.slope(self.tier, self.index))
-        # Where a bias cancels one product, that product's own rounding can be nearly all of the error.
-        beyond_rounding = abs(gain) > unit_roundoff(self.got.dtype, self.tier.precision)
-        follows = correlation > thresholds.WRONG_FACTOR_MIN_CORRELATION
-        return gain if beyond_rounding and follows and errors.show_a_pattern else 0.0
+        if not errors.are_spread:
+            return False
+        # Each sum errs in its own way, so no factor or offset explains all of it.
+        patterns = [self.right.value, self.oracle.slope(self.tier, self.index), np.ones(self.got.shape)]
+        rest = min(errors.fit(pattern).rest for pattern in patterns)
+        return errors.shares.size == 1 or rest * errors.ratio > l2(errors.shares)
 
     def is_within_published_limits(self) -> bool:
         """Tells whether the errors, though beyond good practice, are what TOSA or WGSL allows."""

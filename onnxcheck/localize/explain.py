@@ -1,5 +1,6 @@
 """Turns suspects into findings: the fewest nodes, the cause, a workaround, and one finding for each cause."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -60,9 +61,8 @@ class Explainer:
         while pending:
             suspect, study = pending.pop(0), None
             if suspect.inputs is not None:
-                predicate = Predicate(
-                    self.backends, self.policy, suspect.symptom, deadline, suspect.shrink_above
-                )
+                policy = dataclasses.replace(self.policy, rejects_inaccuracy=bool(suspect.harm))
+                predicate = Predicate(self.backends, policy, suspect.symptom, deadline, suspect.shrink_above)
                 study = _Study(suspect, predicate, Submodel.of(suspect.region, suspect.inputs))
                 pending[:0] = self._study(study, precedents)
             finding = _finding(study) if study else suspect.finding()
@@ -91,7 +91,7 @@ class Explainer:
         rest = None if culprits.issuperset(whole.names) else study.predicate.cut(whole, culprits)
         if not rest or not rest.outputs:
             return []
-        judgement = study.predicate.judge(rest)
+        judgement = dataclasses.replace(study.predicate, policy=self.policy).judge(rest)
         if judgement.symptom:
             return [Suspect(rest.region, rest.inputs, judgement.symptom, first.sample, first.shrink_above)]
         if first.shrink_above is None:
@@ -176,7 +176,7 @@ def _finding(study: _Study) -> Finding:
         workaround=_workaround(study.predicate.faulty_backend.spec, cause.workaround),
         excerpt=excerpt(submodel),
         subgraph=subgraph(submodel.region, submodel.inputs),
-        remarks=study.remarks,
+        remarks=[*filter(None, [study.suspect.harm]), *study.remarks],
     )
 
 

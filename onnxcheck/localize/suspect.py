@@ -21,6 +21,7 @@ class Suspect:
     symptom: Symptom
     sample: int = 0
     shrink_above: float | None = None  # see `Judgement`
+    harm: str = ""  # what it does to the model's outputs, if only that makes it a fault
 
     def finding(self, **known: Any) -> Finding:
         """Returns a finding with the `known` fields. With nothing more known, the whole region is to blame."""
@@ -31,6 +32,7 @@ class Suspect:
             "places": [names],
             "op_types": [node.op_type for node in nodes],
             "sample": self.sample,
+            "remarks": [self.harm] if self.harm else [],
             "subgraph": subgraph(self.region, self.inputs or {}),
         }
         return Finding(**msgspec.structs.asdict(self.symptom) | fields | known)

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 # What a backend declares that it computes float32 tensors in. TF32 applies only to the operands of products.
 # A conversion, unlike a backend, narrows float64 tensors too, which "all-" stands for.
@@ -18,6 +18,12 @@ class Format(NamedTuple):
     unit: float  # the largest relative error of one rounding to nearest
     smallest_normal: float
     largest: float
+
+    def nearest(self, array: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The nearest numbers of this format, as if it had no largest one."""
+        binade = np.maximum(np.ldexp(0.5, np.frexp(array)[1]), self.smallest_normal)
+        spacing = 2 * self.unit * binade
+        return np.rint(array / spacing) * spacing
 
 
 _DECLARED = {

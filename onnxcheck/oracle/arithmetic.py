@@ -16,6 +16,9 @@ class Arithmetic:
     precision: Precision = "f32"
     lenient: bool = False  # allow what published limits allow, not only good practice
     fast_products: bool = False  # allow narrow accumulators and Winograd convolutions
+    narrow_sums: bool = False  # every sum has a narrow accumulator, and all else is good practice
+    in_float32: bool = False  # bounds are those of float32, whatever the types
+    stepwise: bool = False  # with `values_only`: each step's result is really rounded to its type
     noise: np.random.Generator | None = None  # if set, each node's result is one draw of typical rounding
     values_only: bool = False  # the bounds will not be read, so the costly ones are left out
     rough: bool = False  # with `values_only`: float32 operands stay float32, which is enough for an estimate
@@ -29,6 +32,7 @@ class Arithmetic:
     open_cases: set[str] = field(default_factory=set)  # behaviour that the spec leaves open
     straddled: bool = False  # a bound lay across a discontinuity, so errors need not be small
     multiplied: bool = False  # there was a dot product of floats
+    summed_narrow: bool = False  # there was a sum in a type narrower than float32
 
     @property
     def admits_an_ulp(self) -> bool:
@@ -37,7 +41,7 @@ class Arithmetic:
 
     def format(self, dtype: np.dtype[Any], *, product: bool = False) -> Format:
         """The format of results of this type, or of the operands of a dot product."""
-        if self.ideal:
+        if self.ideal or self.in_float32:
             return format_of(np.dtype(np.float32))
         held = format_of(dtype, "f32" if self.precision == "tf32" and not product else self.precision)
         # The oracle rounds as much as a float64 backend does.
@@ -45,7 +49,9 @@ class Arithmetic:
 
     def accumulator(self, dtype: np.dtype[Any], *, narrow: bool) -> Format:
         """The format of partial sums. Good practice keeps those of narrow types in float32."""
-        return self.format(dtype) if narrow or dtype == np.float64 else format_of(np.dtype(np.float32))
+        held = self.format(dtype)
+        self.summed_narrow |= held.unit > format_of(np.dtype(np.float32)).unit
+        return held if narrow or self.narrow_sums or dtype == np.float64 else format_of(np.dtype(np.float32))
 
     @contextmanager
     def assumed(self) -> Iterator[None]:

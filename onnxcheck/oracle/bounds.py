@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from onnxcheck import thresholds
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval, span
 from onnxcheck.numerics.precision import Format
@@ -134,6 +135,8 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
     pass through.
     """
     arithmetic = current()
+    if x.is_float and arithmetic.stepwise:
+        return Interval.of(arithmetic.format(x.dtype).nearest(x.value), x.dtype)
     if not x.is_float or arithmetic.values_only:
         return x
     held, magnitude = arithmetic.format(x.dtype), x.magnitude
@@ -159,18 +162,14 @@ def total(add_up: ArrayFunction, x: Interval, terms: int) -> Interval:
     """A sum or an average of floats. `add_up` weighs up to `terms` elements, none negatively, into each."""
     arithmetic, result = current(), increasing(add_up, x)
     if arithmetic.values_only:
-        return result
+        return rounded(result)
     size = np.asarray(add_up(magnitude := x.magnitude))
     accumulator = arithmetic.accumulator(x.dtype, narrow=arithmetic.lenient)
-    if arithmetic.lenient and arithmetic.noise is None:  # TOSA's limit for REDUCE_SUM and AVG_POOL2D
-        units = 2 * terms * size
-    else:
-        weight = np.minimum(add_up(np.ones(x.shape)) / max(terms, 1), 1)  # of one term
-        norm = np.sqrt(add_up(magnitude**2) * weight)
-        units = summation_units(
-            terms, result.value, size, norm, [x.value], typical=arithmetic.noise is not None
-        )
-    result = _overflowing(result.widened(units * accumulator.unit), size, accumulator)
+    weight = np.minimum(add_up(np.ones(x.shape)) / max(terms, 1), 1)  # of one term
+    norm = np.sqrt(add_up(magnitude**2) * weight)
+    units = _sum_units(terms, result.value, size, norm, [x.value])
+    result = _stagnating(result.widened(units * accumulator.unit), terms, size, accumulator)
+    result = _overflowing(result, size, accumulator)
     if (x.lo >= 0).all():
         result = Interval(result.value, np.maximum(result.lo, 0), result.hi, x.dtype)
     return rounded(result, 2)  # an average also multiplies by a rounded 1 / terms
@@ -187,7 +186,7 @@ def dot(
         broadcast_shape(value.shape, bias.shape)
         value = value + bias.value
     if arithmetic.values_only:
-        return Interval.of(value, a.dtype)
+        return rounded(Interval.of(value, a.dtype))
     size_a, size_b = a.magnitude, b.magnitude
     size, norm = np.asarray(multiply(size_a, size_b)), np.sqrt(multiply(size_a**2, size_b**2))
 
@@ -206,11 +205,31 @@ def dot(
         error, size, norm = error + bias.radius, size + bias.magnitude, np.hypot(norm, bias.magnitude)
     unbounded = any(x and x.lo is not x.hi and np.isinf(x.radius).any() for x in (a, b, bias))
     accumulator = arithmetic.accumulator(a.dtype, narrow=arithmetic.fast_products)
-    units = summation_units(terms, value, size, norm, [a.value, b.value], typical=typical)
-    units = units * (2 if arithmetic.lenient and not typical else 1)  # still far inside TOSA's limit
+    units = _sum_units(terms, value, size, norm, [a.value, b.value])
     underflow = terms * accumulator.smallest_normal * (accumulator.unit if accumulator.unit > 2.0**-24 else 1)
     result = Interval.around(value, error + units * accumulator.unit + underflow * (size > 0), a.dtype)
+    result = _stagnating(result, terms, size, accumulator)
     return rounded(_overflowing(freed(result, unbounded & ~np.isfinite(error)), size, accumulator))
+
+
+def _sum_units(terms: int, result: Array, size: Array, norm: Array, operands: list[Array]) -> Array:
+    """TOSA allows a sum 2 * `terms` roundings. No order of summation comes near that, so neither does ours."""
+    arithmetic = current()
+    typical = arithmetic.noise is not None
+    units = summation_units(terms, result, size, norm, operands, typical=typical)
+    return units * thresholds.SUM_LENIENT_FACTOR if arithmetic.lenient and not typical else units
+
+
+def _stagnating(x: Interval, terms: int, size: Array, accumulator: Format) -> Interval:
+    """A narrow accumulator that has grown large drops the terms that follow, so a sum of one sign falls short.
+
+    That excuses nothing. It is only allowed where a narrow accumulator is tried as the cause of an error.
+    """
+    if not current().narrow_sums or current().noise is not None:
+        return x
+    one_sidedness = np.nan_to_num(np.abs(x.value) / size)
+    lost = min(1, terms * accumulator.unit) * one_sidedness * x.value
+    return hull(x, Interval.of(x.value - np.nan_to_num(lost, posinf=0, neginf=0), x.dtype))
 
 
 def _overflowing(x: Interval, size: Array, accumulator: Format) -> Interval:

@@ -1,7 +1,7 @@
 """Evaluates a region in float64, integers exactly, with a bound for each element."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,21 +17,42 @@ from onnxcheck.oracle.bounds import hull, rounded
 from onnxcheck.oracle.functions import function_body, has_function_body
 from onnxcheck.oracle.registry import InvalidInputs, Kernel, NoOracle, find
 
-__all__ = ["Body", "Bounded", "InvalidInputs", "NoOracle", "Value", "evaluate", "right_values", "supports"]
+__all__ = [
+    "Body",
+    "Bounded",
+    "InvalidInputs",
+    "NoOracle",
+    "Value",
+    "evaluate",
+    "right_values",
+    "supports",
+    "tensors_in",
+]
 
 Value = Array | list[Any] | dict[Any, Any] | None  # a tensor, a sequence, a map or an empty optional
 Bounded = Interval | list[Any] | None  # the same inside the oracle, which has no maps
 Scope = MutableMapping[ir.Value, Bounded]
 
 
-def evaluate(region: Region, inputs: Mapping[str, Value], arithmetic: Arithmetic) -> list[Bounded]:
-    """The region's outputs with their bounds. Raises `NoOracle` or `InvalidInputs`, and nothing else."""
+def evaluate(
+    region: Region,
+    inputs: Mapping[str, Value],
+    arithmetic: Arithmetic,
+    known: Mapping[ir.Value, Bounded] | None = None,
+) -> list[Bounded]:
+    """The region's outputs with their bounds. Raises `NoOracle` or `InvalidInputs`, and nothing else.
+
+    A node whose results are `known` does not run.
+    """
+    known = known or {}
+    nodes = [node for node in region.nodes if known.keys().isdisjoint(node.outputs)]
     arithmetic.fused = len(region.nodes) > 1
     # An output may be an input that no node reads, and a slice of a constant may stand in for it.
     given = {*region.inputs, *region.outputs, *region.constants}
     with arithmetic.assumed():
         scope: Scope = {value: _given(inputs[name_of(value)]) for value in given if value.name in inputs}
-        return _run(region.nodes, region.outputs, scope, region.opsets)
+        scope.update(known)
+        return _run(nodes, region.outputs, scope, region.opsets)
 
 
 def right_values(region: Region, inputs: Mapping[str, Value], *, rough: bool = False) -> list[Value]:
@@ -45,6 +66,15 @@ def to_value(x: Bounded) -> Value:
     if isinstance(x, list):
         return [to_value(item) for item in x]
     return None if x is None else x.to_array()
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    """Yields the tensors of a value, or of nested lists of them."""
+    if isinstance(value, list):
+        for item in value:
+            yield from tensors_in(item)
+    elif value is not None:
+        yield value
 
 
 def supports(node: ir.Node, opsets: Mapping[str, int]) -> bool:
@@ -157,7 +187,10 @@ def _given(value: Value) -> Bounded:
     if held.unit > 2 * format_of(x.dtype).unit:
         # Small integers, such as masks and exponents, survive in any format.
         survives = (np.abs(x.value) <= 256) & (x.value == np.rint(x.value))
-        x = x if survives.all() else hull(x, rounded(x), ~survives)
+        if arithmetic.stepwise:
+            x = rounded(x)
+        elif not survives.all():
+            x = hull(x, rounded(x), ~survives)
     if arithmetic.lenient and (subnormal := (np.abs(x.value) < held.smallest_normal) & (x.value != 0)).any():
         x = hull(x, Interval.of(0.0), subnormal)
     return _settled(x)

@@ -15,6 +15,21 @@ from onnxcheck.numerics.precision import Precision
 _KEPT_BYTES = 512 << 20  # of failing regions' inputs; further suspects are reported without shrinking
 
 
+class InputStore:
+    """Keeps the inputs of failing regions, which otherwise last only while the region runs."""
+
+    def __init__(self) -> None:
+        self._room = _KEPT_BYTES
+
+    def copied(self, inputs: Mapping[str, Value]) -> Mapping[str, Value] | None:
+        """Returns a copy, or None if there is no room left for it."""
+        size = sum(getattr(array, "nbytes", 0) for array in inputs.values())
+        if size > self._room:
+            return None
+        self._room -= size
+        return copy.deepcopy(inputs)
+
+
 class Suspects:
     """One suspect for each region that failed, from the first sample on which it did."""
 
@@ -22,7 +37,7 @@ class Suspects:
         self._by_region: dict[Region, Suspect] = {}
         # Those that a lower precision would explain, by the wrong side and that precision.
         self._imprecise: dict[tuple[Side, Precision], dict[Region, Suspect]] = {}
-        self._room = _KEPT_BYTES
+        self._store = InputStore()
 
     def __bool__(self) -> bool:
         return bool(self._by_region or self._imprecise)
@@ -46,11 +61,11 @@ class Suspects:
         """Takes a region that has just failed, and copies its inputs, which last only while it runs."""
         if lower_precision is None:
             if region not in self._by_region:
-                self.add(Suspect(region, self._copied(inputs), symptom, sample))
+                self.add(Suspect(region, self._store.copied(inputs), symptom, sample))
             return
         alike = self._imprecise.setdefault((symptom.wrong_side, lower_precision), {})
         if region not in alike:  # only the first is shrunk
-            alike[region] = Suspect(region, None if alike else self._copied(inputs), symptom, sample)
+            alike[region] = Suspect(region, None if alike else self._store.copied(inputs), symptom, sample)
 
     def findings(self, explainer: Explainer | None) -> list[Finding]:
         """Returns the findings. Without an explainer, as after an interrupt, nothing is shrunk."""
@@ -69,13 +84,6 @@ class Suspects:
         for (side, precision), alike in widespread.items():
             findings.append(_precision_finding(explain(alike[:1])[0], alike[1:], side, precision))
         return findings
-
-    def _copied(self, inputs: Mapping[str, Value]) -> Mapping[str, Value] | None:
-        size = sum(getattr(array, "nbytes", 0) for array in inputs.values())
-        if size > self._room:
-            return None
-        self._room -= size
-        return copy.deepcopy(inputs)
 
 
 def _precision_finding(first: Finding, others: list[Suspect], side: Side, precision: Precision) -> Finding:

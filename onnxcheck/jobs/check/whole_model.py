@@ -12,6 +12,7 @@ from onnxcheck.findings import Note
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import Region
 from onnxcheck.jobs.check.host import Host
+from onnxcheck.jobs.check.inaccuracy import InaccuracySearch
 from onnxcheck.jobs.check.replay import Replayer
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.jobs.check.zero_signs import zero_sign_suspect
@@ -20,6 +21,7 @@ from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.uncut_model import UncutModel
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.verdict import Gap
+from onnxcheck.judge.visibility import differ_visibly
 from onnxcheck.judge.whole_model import (
     Parts,
     WholeRun,
@@ -123,6 +125,9 @@ class WholeModelStage:
         accepted = [gap for gaps in run.differences.values() for gap in gaps]
         if not are_within_rounding(expected, actual, self.policy, accepted):
             result.suspects += filter(None, [zero_sign_suspect(replayer, expected, self.policy)])
+        if differ_visibly(expected, actual) and not self.policy.has_tolerances:
+            blamed = {suspect.region for suspect in (*self.known, *result.suspects)}
+            result.suspects += InaccuracySearch(replayer, expected, self.policy, blamed).suspects()
         has_faults = bool(self.known or result.suspects)
         # The oracle would only find the regions' faults again.
         for_oracle = None if has_faults else model.as_region(run.sample.feeds, run.recorded())

@@ -19,10 +19,20 @@ from onnxcheck.oracle.bounds import (
     total,
     unspecified,
 )
-from onnxcheck.oracle.ops.elementwise import add, div, is_short, maximum, minimum, mul, number, sub
+from onnxcheck.oracle.ops.elementwise import (
+    add,
+    approximate,
+    div,
+    is_short,
+    maximum,
+    minimum,
+    mul,
+    number,
+    sub,
+)
 from onnxcheck.oracle.ops.logic import where
 from onnxcheck.oracle.ops.reductions import argmax, floats, reduced_axes
-from onnxcheck.oracle.ops.transcendental import erf, exp, fitted, log, sigmoid, tanh
+from onnxcheck.oracle.ops.transcendental import erf, exp, fitted, log, near_underflow, sigmoid, tanh
 from onnxcheck.oracle.registry import kernel
 
 
@@ -128,8 +138,12 @@ def gelu(x: Interval, *, approximate: str = "none") -> Interval:
 
 @kernel("Softplus")
 def softplus(x: Interval) -> Interval:
-    # As x + log(1 + exp(-x)), which OpenVINO uses, it cancels for negative x.
-    return fitted(monotone(lambda v: np.logaddexp(v, 0), x), 2.0**-22 * np.maximum(-x.lo, 0))
+    result = monotone(lambda v: np.logaddexp(v, 0), x)
+    depth = np.clip(-x.lo, 0, 750)
+    if current().lenient:  # as x + log(1 + exp(-x)), which OpenVINO uses, it cancels for negative x
+        result = fitted(result, 2.0**-22 * np.maximum(-x.lo, 0))
+    # There it is about exp(x), and good practice keeps it as accurate, however small it gets.
+    return near_underflow(approximate(result, 16 + 4 * depth))
 
 
 @kernel("Softsign")

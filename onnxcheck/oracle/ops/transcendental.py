@@ -41,12 +41,15 @@ def _size(x: Interval) -> Array:
 
 @kernel("Exp")
 def exp(x: Interval) -> Interval:
-    # WGSL and TOSA allow 3 + 2|x| ulp, the cost of rounding x * log2(e). Vector code clamps its argument, so
-    # it returns a number near the smallest normal one where zero is right.
+    # WGSL and TOSA allow 3 + 2|x| ulp, the cost of rounding x * log2(e).
     result = approximate(monotone(np.exp, x), 6 + 4 * np.minimum(_size(x), 750))
+    return _overflowing_early(near_underflow(result))
+
+
+def near_underflow(x: Interval) -> Interval:
+    """Vector code clamps an exponent, so it returns a number near the smallest normal one where zero is right."""
     floor = 4 * float(np.finfo(np.float64 if x.dtype == np.float64 else np.float32).smallest_normal)
-    result = hull(hull(result, number(floor, x), result.hi < floor), number(0, x), result.lo < floor)
-    return _overflowing_early(result)
+    return hull(hull(x, number(floor, x), x.hi < floor), number(0, x), x.lo < floor)
 
 
 def _overflowing_early(x: Interval) -> Interval:
@@ -79,7 +82,12 @@ def erf(x: Interval) -> Interval:
 
 @kernel("Sigmoid")
 def sigmoid(x: Interval) -> Interval:
-    return fitted(monotone(special("expit"), x), 0)
+    result = monotone(special("expit"), x)
+    held = current().format(x.dtype)
+    if not (x.is_float and current().lenient and held.unit > _UNIT):
+        return fitted(result, 0)
+    # In a narrow type TOSA's limit is relative, 2 + 2|x| ulp. Only float32's polynomial errs absolutely.
+    return approximate(result, _RELATIVE + 4 * np.minimum(_size(x), 750), FIT_UNITS * _UNIT / held.unit)
 
 
 @kernel("Tanh")
