@@ -156,6 +156,10 @@ TREND_DEVIATIONS = 5
 # Derived: a function that is at the end of its bound everywhere errs by sqrt(3) times a uniform draw.
 TREND_MIN_NOISE_RATIO = 3**0.5
 
+# In a fit, this share of the elements, those with the tightest bounds, weigh the same.
+# Tuned: otherwise a handful of values near zero carry the whole fit of an offset.
+TREND_LEVELLED_SHARE = 0.1
+
 # No trend is looked for in errors of up to this many times those of the correctly rounded result.
 # Tuned: it spares a backend that computes in float32 and rounds once.
 TREND_MIN_ERROR_RATIO = 1.2
@@ -424,6 +428,10 @@ SUM_BOUND_UNITS = 8
 # Within published limits, a sum may err by this many times its bound.
 # Tuned: the screen needs twice the bound, since the reference may use it up once.
 SUM_LENIENT_FACTOR = 2
+
+# But a narrow accumulator excuses at most this many units of the sum of the terms' sizes.
+# Derived: 1.6% in float16, which with the result's own roundings stays below the 2% that must be found.
+NARROW_SUM_MAX_UNITS = 32
 
 # Terms build up before they cancel if this share of neighbours have the same sign.
 # Tuned: random signs give 0.5.

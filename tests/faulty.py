@@ -7,6 +7,7 @@ The entry point in faulty-1.dist-info registers it wherever this folder is on th
 
 `op` or `node` (several joined by +) chooses the victims. With `needs=NODE`, a victim is damaged only in a model
 where that node is upstream of it. `faulty` shows its optimised graph, and `faulty-opaque` does not.
+`on=webgpu` or `on=openvino-runtime,precision=bf16` damages that backend instead.
 """
 
 import os
@@ -104,11 +105,21 @@ class FaultySession(Session):
         return [first, *rest]
 
 
+def sound_backend(options, libraries):
+    name = options.get("on", "cpu")
+    if name != "openvino-runtime":
+        return OrtBackend(name, {"opt": options.get("opt", "all")}, libraries)
+    from onnxcheck.backends.openvino_runtime import OpenVinoBackend
+
+    return OpenVinoBackend(name, {"precision": options.get("precision", "f32")}, libraries)
+
+
 class OpaqueBackend(Backend):
     def __init__(self, name, options, libraries):
         super().__init__(name, options, libraries)
         self.fault, self.size = options.get("fault", "scale"), float(options.get("size", 0.01))
-        self.inner = OrtBackend("cpu", {"opt": options.get("opt", "all")}, libraries)
+        self.inner = sound_backend(options, libraries)
+        self.precision = self.inner.precision
         self.loads = 0
 
     def versions(self):
@@ -163,7 +174,7 @@ class OpaqueBackend(Backend):
         def add(op_type, *inputs, **attributes):
             name = f"{output}/damage{len(added)}"
             if op_type == "CastLike" and opset < 15:
-                op_type, inputs, attributes = "Cast", inputs[:1], {"to": TensorProto.FLOAT}
+                op_type, inputs, attributes = "Cast", inputs[:1], {"to": float_type_of(model)}
             names = [x if isinstance(x, str) else f"{name}/{i}" for i, x in enumerate(inputs)]
             for operand, given in zip(names, inputs, strict=True):
                 if not isinstance(given, str):
@@ -182,6 +193,13 @@ class OpaqueBackend(Backend):
 class FaultyBackend(OpaqueBackend):
     def optimize(self, program, scratch):
         return self.inner.optimize(program, scratch)
+
+
+def float_type_of(model):
+    """Old opsets have no CastLike. A model that holds any float16 is taken to compute in that."""
+    types = {x.data_type for x in model.graph.initializer}
+    types |= {x.type.tensor_type.elem_type for x in (*model.graph.input, *model.graph.output)}
+    return TensorProto.FLOAT16 if TensorProto.FLOAT16 in types else TensorProto.FLOAT
 
 
 def shift_window(node):

@@ -79,7 +79,11 @@ class TrendSearch:
     @cached_property
     def _errors(self) -> Errors:
         # A result of zero may have been flushed or clamped, and says nothing about a factor.
-        return Errors.of(self.got, self._right, [], self._right.free | (self.got == 0))
+        errors = Errors.of(self.got, self._right, [], self._right.free | (self.got == 0))
+        if not errors.scale.size:
+            return errors
+        scale = np.maximum(errors.scale, np.quantile(errors.scale, thresholds.TREND_LEVELLED_SHARE))
+        return replace(errors, shares=errors.shares * errors.scale / scale, scale=scale)
 
     def _is_rounded_once(self) -> bool:
         """Tells whether the result is about as good as its type can hold, which leaves no room for a fault."""

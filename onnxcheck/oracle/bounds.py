@@ -167,7 +167,7 @@ def total(add_up: ArrayFunction, x: Interval, terms: int) -> Interval:
     accumulator = arithmetic.accumulator(x.dtype, narrow=arithmetic.lenient)
     weight = np.minimum(add_up(np.ones(x.shape)) / max(terms, 1), 1)  # of one term
     norm = np.sqrt(add_up(magnitude**2) * weight)
-    units = _sum_units(terms, result.value, size, norm, [x.value])
+    units = _sum_units(terms, result.value, size, norm, [x.value], accumulator)
     result = _stagnating(result.widened(units * accumulator.unit), terms, size, accumulator)
     result = _overflowing(result, size, accumulator)
     if (x.lo >= 0).all():
@@ -205,19 +205,25 @@ def dot(
         error, size, norm = error + bias.radius, size + bias.magnitude, np.hypot(norm, bias.magnitude)
     unbounded = any(x and x.lo is not x.hi and np.isinf(x.radius).any() for x in (a, b, bias))
     accumulator = arithmetic.accumulator(a.dtype, narrow=arithmetic.fast_products)
-    units = _sum_units(terms, value, size, norm, [a.value, b.value])
+    units = _sum_units(terms, value, size, norm, [a.value, b.value], accumulator)
     underflow = terms * accumulator.smallest_normal * (accumulator.unit if accumulator.unit > 2.0**-24 else 1)
     result = Interval.around(value, error + units * accumulator.unit + underflow * (size > 0), a.dtype)
     result = _stagnating(result, terms, size, accumulator)
     return rounded(_overflowing(freed(result, unbounded & ~np.isfinite(error)), size, accumulator))
 
 
-def _sum_units(terms: int, result: Array, size: Array, norm: Array, operands: list[Array]) -> Array:
-    """TOSA allows a sum 2 * `terms` roundings. No order of summation comes near that, so neither does ours."""
+def _sum_units(
+    terms: int, result: Array, size: Array, norm: Array, operands: list[Array], accumulator: Format
+) -> Array:
+    """TOSA allows a sum 2 * `terms` roundings, which in float16 is half of it at 512 terms. We allow less."""
     arithmetic = current()
     typical = arithmetic.noise is not None
     units = summation_units(terms, result, size, norm, operands, typical=typical)
-    return units * thresholds.SUM_LENIENT_FACTOR if arithmetic.lenient and not typical else units
+    if typical or not arithmetic.lenient:
+        return units
+    units = units * thresholds.SUM_LENIENT_FACTOR
+    is_narrow = accumulator.unit > 2.0**-24
+    return np.minimum(units, thresholds.NARROW_SUM_MAX_UNITS * size) if is_narrow else units
 
 
 def _stagnating(x: Interval, terms: int, size: Array, accumulator: Format) -> Interval:
