@@ -148,6 +148,10 @@ TREND_PARTIAL_CORRELATION = 0.5
 # Derived: a large model has some 10,000 fits, so this is one in a hundred models, before all other tests.
 TREND_CHANCE = 1e-6
 
+# The rows of a narrow accumulator may agree on a factor with this probability.
+# Tuned: four rows can then show a factor of 4 units.
+TREND_ROWS_CHANCE = 1e-3
+
 # A gain must be this many times those that rounding gives to the same pattern.
 # Tuned: six draws give only a rough deviation, but they are larger than real rounding.
 TREND_DEVIATIONS = 5

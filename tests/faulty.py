@@ -69,6 +69,23 @@ def unsigned_zero(add, y, size):
 DAMAGE = {x.__name__: x for x in (scale, element, peak, float16, truncate, nan, shape, unsigned_zero)}
 
 
+def cancelling(add, x):
+    """A Softplus as x + log(1 + exp(-x)), which is noise for negative x."""
+    return add("Add", x, add("Log", add("Add", add("Exp", add("Neg", x)), np.float32(1))))
+
+
+#: These take a node's inputs, and compute its result in a worse way.
+REPLACEMENTS = {"cancelling": cancelling}
+
+
+def narrow_sum(x, w):
+    """A MatMul of matrices with an accumulator of their own type. It stands in for a model of that one node."""
+    total = np.zeros((len(x), w.shape[1]), x.dtype)
+    for column, row in zip(x.T, w, strict=True):
+        total += np.outer(column, row)
+    return total
+
+
 def drift(y):
     """Every float is off by 0.01%, and every integer by 1."""
     if is_float(y.dtype):
@@ -99,6 +116,8 @@ class FaultySession(Session):
                 self.marker.with_suffix(".new").write_text(str(os.getpid()))
                 self.marker.with_suffix(".new").rename(self.marker)
             time.sleep(3600)
+        if self.fault == "narrow_sum":
+            return [narrow_sum(feeds["x"], feeds["w"])]
         first, *rest = self.inner.run(feeds)
         if (damage := AFTERWARDS.get(self.fault)) and first is not None:
             first = [np.asarray(damage(x)) for x in first] if isinstance(first, list) else damage(first)
@@ -142,7 +161,7 @@ class OpaqueBackend(Backend):
             elif self.fault == "ignore":
                 for attribute in [x for x in node.attribute if x.name == self.options["attribute"]]:
                     node.attribute.remove(attribute)
-            elif self.fault in DAMAGE:
+            elif self.fault in DAMAGE | REPLACEMENTS:
                 self.damage(model, graph, node)
         inner = self.inner.load(model.SerializeToString())
         return FaultySession(inner, self.fault if victims else None, self.options.get("marker"))
@@ -182,7 +201,10 @@ class OpaqueBackend(Backend):
             added.append(helper.make_node(op_type, names, [name], **attributes))
             return name
 
-        DAMAGE[self.fault](add, node.output[0], self.size)
+        if self.fault in REPLACEMENTS:
+            REPLACEMENTS[self.fault](add, *node.input)
+        else:
+            DAMAGE[self.fault](add, node.output[0], self.size)
         added[-1].output[0] = output
         model.ir_version = max(model.ir_version, 4)
         position = next(index for index, other in enumerate(graph.node) if other is node or other == node)

@@ -25,7 +25,10 @@ def _operands(seed):
     recurrent = {"x": signed(32, 2, 128), "w": signed(1, 384, 128, scale=0.09)}
     return {
         **{op: (f"{op}(x)", {"x": row}) for op in ELEMENTWISE},
-        **{op: (f"{op}(x)", {"x": positive(128, 768)}) for op in ("Acos", "Asin", "Log", "Reciprocal", "Sqrt")},
+        **{
+            op: (f"{op}(x)", {"x": positive(128, 768)})
+            for op in ("Acos", "Asin", "Log", "Reciprocal", "Sqrt")
+        },
         **{op: (f"{op}(x, z)", {"x": row, "z": positive(768)}) for op in ("Add", "Mul", "Div")},
         "Pow": ("Pow(x, z)", {"x": positive(128, 768), "z": positive(768)}),
         "Softmax": ("Softmax(x)", {"x": signed(12, 512)}),
@@ -45,7 +48,10 @@ def _operands(seed):
         "AveragePool": ("AveragePool <kernel_shape = [7, 7]> (x)", {"x": picture}),
         "MatMul": ("MatMul(x, w)", {"x": signed(4, 4096), "w": signed(4096, 64, scale=1 / 64)}),
         "Conv": ("Conv(x, w)", {"x": signed(1, 256, 8, 8), "w": signed(16, 256, 3, 3, scale=1 / 48)}),
-        "ConvTranspose": ("ConvTranspose(x, w)", {"x": signed(1, 256, 32), "w": signed(256, 32, 8, scale=0.02)}),
+        "ConvTranspose": (
+            "ConvTranspose(x, w)",
+            {"x": signed(1, 256, 32), "w": signed(256, 32, 8, scale=0.02)},
+        ),
         "Resize": (
             'Resize <mode = "linear"> (x, , , size)',
             {"x": signed(1, 4, 56, 56), "size": partial(np.array, [1, 4, 100, 100])},

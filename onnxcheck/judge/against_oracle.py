@@ -153,9 +153,8 @@ class _SideJudge:
             return trend and _Worst.of(output, tests.furthest_off(), tests, part).explained(str(trend))
         worst = _Worst.of(output, wrong, tests, part)
         is_excused = tests.is_within_published_limits()
-        trend = tests.trend(in_every_node=is_excused)
-        has_narrow_accumulator = tests.has_narrow_accumulator()
-        if has_narrow_accumulator:
+        trend = tests.trend(in_every_node=is_excused or tests.may_hide_a_trend())
+        if tests.has_narrow_accumulator():
             narrow = _TYPE_NAMES.get(self._tier.precision, tests.got.dtype.name)
             worst = worst.explained(f"as from a {narrow} accumulator")
         elif trend and (is_excused or trend.fit.is_close):

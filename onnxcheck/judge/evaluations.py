@@ -26,6 +26,7 @@ class Tier:
     fast_products: bool = False  # narrow accumulators in dot products, and Winograd convolutions
     narrow_sums: bool = False  # narrow accumulators in every sum, and nothing else
     in_float32: bool = False  # only what float32 would round
+    stepwise: bool = False  # for draws: noise enters at each step inside a kernel, and not once at its end
 
 
 class Evaluation(NamedTuple):

@@ -38,19 +38,37 @@ class Fit:
         """Whether the pattern is nearly all of the errors."""
         return self.correlation > thresholds.WRONG_FACTOR_MIN_CORRELATION
 
-    def is_beyond_chance(self, values: Array) -> bool:
-        """Applies Student's test to the gain. `values` are the right ones: those that are equal round alike."""
-        from scipy.special import stdtrit
-
+    def is_beyond_chance(self, results: Array) -> bool:
+        """Applies Student's test to the gain. Equal `results` have rounded alike, and count once."""
         direction = self.pattern / l2(self.pattern)
         weights = direction**2
-        distinct = np.unique(values).size
+        distinct = np.unique(results.astype(np.float64)).size
         freedom = min(1 / inner(weights, weights), distinct) - 1  # a few elements may carry the pattern
         if freedom < 1:
             return False
-        repeats = values.size / distinct
+        repeats = results.size / distinct
         standard_error = l2(direction * self.residuals) * math.sqrt(repeats * (freedom + 1) / freedom)
-        return bool(self.along > -stdtrit(freedom, thresholds.TREND_CHANCE) * standard_error)
+        return self.along > student(freedom, thresholds.TREND_CHANCE) * standard_error
+
+
+def factor_between(expected: Array, actual: Array, unit: float) -> float:
+    """Returns the gain from one tensor to the other if it is large and nearly all that parts them, and else 0."""
+    values, results = (x.astype(np.float64).ravel() for x in (expected, actual))
+    usable = np.isfinite(results - values) & (values != 0)
+    values, results = values[usable], results[usable]
+    if not values.size:
+        return 0.0
+    scale = np.abs(values) + np.median(np.abs(values))  # so that a few huge elements do not decide
+    fit = Fit.of((results - values) / scale, values / scale)
+    is_factor = abs(fit.gain) >= large_gain(unit) and fit.is_close and fit.is_beyond_chance(results)
+    return fit.gain if is_factor else 0.0
+
+
+def student(freedom: float, chance: float) -> float:
+    """Returns the number of standard errors that noise exceeds with this chance, by Student's distribution."""
+    from scipy.special import stdtrit
+
+    return -float(stdtrit(freedom, chance))
 
 
 def large_gain(unit: float) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -81,7 +82,11 @@ class TensorTests:
 
     def trend(self, *, in_every_node: bool) -> Trend | None:
         """Returns the factor or the offset that the errors follow, if rounding cannot have made it."""
-        return TrendSearch(self.oracle, self.index, self.got, self.tier).find(in_every_node=in_every_node)
+        return self._trends.in_any_node if in_every_node else self._trends.in_result
+
+    @cached_property
+    def _trends(self) -> TrendSearch:
+        return TrendSearch(self.oracle, self.index, self.got, self.tier)
 
     def may_hide_a_trend(self) -> bool:
         """Tells whether a wrong factor can lie within the bounds. In float32 that would be a fit's error."""
@@ -113,6 +118,8 @@ class TensorTests:
             return False
         # Each sum errs in its own way, so no factor or offset explains all of it.
         patterns = [self.right.value, self.oracle.slope(self.tier, self.index), np.ones(self.got.shape)]
+        if trend := self.trend(in_every_node=True):
+            patterns.append(trend.fault.pattern)
         rest = min(errors.fit(pattern).rest for pattern in patterns)
         return errors.shares.size == 1 or rest * errors.ratio > l2(errors.shares)
 

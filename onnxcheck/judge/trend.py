@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxcheck import thresholds
 from onnxcheck.judge.closeness import only_copies
 from onnxcheck.judge.evaluations import Evaluations, Tier
-from onnxcheck.judge.fit import Fit, large_gain, scaled_by
+from onnxcheck.judge.fit import Fit, large_gain, scaled_by, student
 from onnxcheck.judge.noise import Errors
 from onnxcheck.numerics.distance import l2
 from onnxcheck.numerics.dtypes import Array
@@ -55,8 +55,17 @@ class TrendSearch:
     got: Array
     tier: Tier
 
-    def find(self, *, in_every_node: bool) -> Trend | None:
-        """Returns the trend, if there is one. Looking `in_every_node` takes two evaluations for each."""
+    @cached_property
+    def in_result(self) -> Trend | None:
+        """The trend of the result itself, or of the dot products behind it, if there is one."""
+        return self._find(in_every_node=False)
+
+    @cached_property
+    def in_any_node(self) -> Trend | None:
+        """The same, or that of a node behind the result. That takes two evaluations for each node."""
+        return self._find(in_every_node=True)
+
+    def _find(self, *, in_every_node: bool) -> Trend | None:
         right = self._right
         if not right.is_float or right.is_exact or self.oracle.bounds(self.tier).arithmetic.straddled:
             return None
@@ -130,7 +139,10 @@ class TrendSearch:
         explains = fit.is_close or (is_large and fit.correlation >= thresholds.TREND_PARTIAL_CORRELATION)
         if not explains or abs(fit.gain) < thresholds.TREND_MIN_UNITS * self._unit:
             return False
-        return fit.is_beyond_chance(self._right.value.flat[self._errors.places])
+        # Where many results have vanished, those that are left are the ones that erred upwards.
+        vanished = np.count_nonzero((self.got == 0) & (self._right.to_array() != 0))
+        places = self._errors.places
+        return vanished < places.size and fit.is_beyond_chance(self.got.flat[places])
 
     def _may_be_rounding(self, trend: Trend) -> bool:
         """Goes through the ways in which rounding does follow the values."""
@@ -152,23 +164,36 @@ class TrendSearch:
         stepwise = self.oracle.rounded_stepwise(self.tier, self.index) - self._right.value
         if abs(self._fit_to(stepwise, trend).gain) >= limit:
             return True
-        return _rms([fit.gain for fit in self._fits_to_draws(self.tier, trend)]) >= limit
+        return _rms([self._fit_to(each, trend).gain for each in self._draws]) >= limit
 
     def _is_narrow_sum_of_few_rows(self, trend: Trend) -> bool:
         """A narrow accumulator gives each row a factor of its own. A few rows can have the same by chance."""
         fit, places = trend.fit, self._errors.places
+        if not self.oracle.bounds(self.tier).arithmetic.summed_narrow:
+            return False
         effect = abs(fit.gain) * l2(np.nan_to_num(trend.fault.pattern.flat[places]))
         if effect >= large_gain(self._unit) * l2(self._right.value.flat[places]):
             return False
-        draws = self._fits_to_draws(replace(self.tier, narrow_sums=True), trend)
-        # The side's own sums are no worse than what the fit leaves of its errors.
-        scatter = _rms([each.rest for each in draws])
-        share = min(1, fit.rest / scatter) if scatter else 1
-        return thresholds.TREND_DEVIATIONS * share * _rms([each.gain for each in draws]) >= abs(fit.gain)
+        # Draws with the same seed differ only by what the accumulators add.
+        narrow = self._drawn(replace(self.tier, narrow_sums=True))
+        fits = [self._fit_to(one - other, trend) for one, other in zip(narrow, self._draws, strict=True)]
+        along, rest = _rms([each.along for each in fits]), _rms([each.rest for each in fits])
+        if fit.along > thresholds.TREND_DEVIATIONS * along:
+            return False
+        # The side's own sums may be far better than those drawn. How little its rows scatter tells.
+        freedom = (rest / along) ** 2
+        return (
+            freedom < 1
+            or fit.along <= student(freedom, thresholds.TREND_ROWS_CHANCE) * fit.rest * along / rest
+        )
 
-    def _fits_to_draws(self, tier: Tier, trend: Trend) -> list[Fit]:
+    @cached_property
+    def _draws(self) -> list[Array]:
+        return self._drawn(self.tier)
+
+    def _drawn(self, tier: Tier) -> list[Array]:
         seeds = range(thresholds.NOISE_MAX_DRAWS)
-        return [self._fit_to(self.oracle.noise(tier, self.index, seed), trend) for seed in seeds]
+        return [self.oracle.noise(replace(tier, stepwise=True), self.index, seed) for seed in seeds]
 
     def _fit_to(self, errors: Array, trend: Trend) -> Fit:
         return Fit.of(self._errors.shares_of(errors), trend.fit.pattern)

@@ -3,8 +3,8 @@
 1. With --atol or --rtol, those decide.
 2. Results that are identical, or that pass the screen, pass.
 3. The oracle holds each side to its bounds. The side that leaves them is the wrong one.
-4. Where the oracle cannot tell, a difference as small as rounding passes, a gross one is a finding, and
-   anything between is `unjudged`.
+4. Where the oracle cannot tell, a difference as small as rounding passes, a gross one or a factor is a
+   finding, and anything between is `unjudged`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +22,7 @@ from onnxcheck.graph.region import Region, name_of
 from onnxcheck.judge import symptoms
 from onnxcheck.judge.against_oracle import judge_against_oracle
 from onnxcheck.judge.closeness import differ_by_rounding, rounds
+from onnxcheck.judge.fit import factor_between, scaled_by
 from onnxcheck.judge.judgement import Doubt, Judgement, Policy
 from onnxcheck.judge.pool_rounding import name_roundings
 from onnxcheck.judge.screen import passes_screen
@@ -118,7 +119,8 @@ class _Sides:
             return Judgement.unjudged(doubt_from(error), f"invalid inputs: {error}").noting(note)
         except NoOracle as error:
             # If rounding decides a shape or a branch, results that differ entirely may both be right.
-            gross = None if isinstance(error, DependsOnRounding) else self._gross_difference()
+            is_open = isinstance(error, DependsOnRounding)
+            gross = None if is_open else self._gross_difference() or self._wrong_factor()
             return Judgement.failed(gross) if gross else Judgement.unjudged(doubt_from(error), str(error))
         notes = {(x.kind, x.message): x for side in sides.values() for x in side.notes}
         zero_signs = [side.zero_sign for side in sides.values() if side.zero_sign]
@@ -167,6 +169,17 @@ class _Sides:
                 if one is None or distance(one, other) > limit:
                     # Then some element is off by this share of the larger of its two values.
                     return _beyond_tolerances([_Output(value, expected, actual)], 0, limit / (1 + limit))
+        return None
+
+    def _wrong_factor(self) -> Symptom | None:
+        """Returns a difference that is a large factor between the sides. Its wrong side is unknown."""
+        for value, expected, actual in self.unequal:
+            for one, other in pairs(expected, actual):
+                assert one is not None and other is not None
+                gain = is_float(one.dtype) and factor_between(one, other, self.policy.unit(one.dtype))
+                if gain and (found := tolerance.compare(one, other, atol=0, rtol=abs(gain) / 2)):
+                    problem = f"different, as if the result were {scaled_by(gain)}"
+                    return symptoms.of_mismatches(name_of(value), one, other, found, problem)
         return None
 
     def _opposite_zeros(self) -> Symptom | None:

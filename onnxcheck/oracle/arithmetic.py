@@ -18,7 +18,9 @@ class Arithmetic:
     fast_products: bool = False  # allow narrow accumulators and Winograd convolutions
     narrow_sums: bool = False  # every sum has a narrow accumulator, and all else is good practice
     in_float32: bool = False  # bounds are those of float32, whatever the types
-    stepwise: bool = False  # with `values_only`: each step's result is really rounded to its type
+    # Each step inside a kernel settles on one result: a draw with `noise`, or else the nearest of its type.
+    # So a row's sum passes the same error to all of the row.
+    stepwise: bool = False
     noise: np.random.Generator | None = None  # if set, each node's result is one draw of typical rounding
     values_only: bool = False  # the bounds will not be read, so the costly ones are left out
     rough: bool = False  # with `values_only`: float32 operands stay float32, which is enough for an estimate

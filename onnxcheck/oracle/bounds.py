@@ -135,7 +135,7 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
     pass through.
     """
     arithmetic = current()
-    if x.is_float and arithmetic.stepwise:
+    if x.is_float and arithmetic.stepwise and arithmetic.values_only:
         return Interval.of(arithmetic.format(x.dtype).nearest(x.value), x.dtype)
     if not x.is_float or arithmetic.values_only:
         return x
@@ -155,7 +155,15 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
         lo, hi = np.where((lo < 0) & (x.lo >= 0), 0.0, lo), np.where((hi > 0) & (x.hi <= 0), -0.0, hi)
     if not (-held.largest <= lo.min(initial=0) and hi.max(initial=0) <= held.largest):
         lo, hi = np.where(lo < -held.largest, -np.inf, lo), np.where(hi > held.largest, np.inf, hi)
-    return Interval(wide.value, lo, hi, x.dtype)
+    result = Interval(wide.value, lo, hi, x.dtype)
+    return drawn(result, arithmetic.noise) if arithmetic.stepwise and arithmetic.noise else result
+
+
+def drawn(x: Interval, noise: np.random.Generator) -> Interval:
+    """One outcome within the bounds of a float tensor, at random."""
+    radius = x.radius
+    step = np.where(np.isfinite(radius), radius, 0) * noise.uniform(-1, 1, x.shape)
+    return Interval.of(np.where(step == 0, x.value, np.clip(x.value + step, x.lo, x.hi)), x.dtype)
 
 
 def total(add_up: ArrayFunction, x: Interval, terms: int) -> Interval:

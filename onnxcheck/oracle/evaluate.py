@@ -13,7 +13,7 @@ from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.numerics.precision import format_of
 from onnxcheck.oracle.arithmetic import Arithmetic, current
-from onnxcheck.oracle.bounds import hull, rounded
+from onnxcheck.oracle.bounds import drawn, hull, rounded
 from onnxcheck.oracle.functions import function_body, has_function_body
 from onnxcheck.oracle.registry import InvalidInputs, Kernel, NoOracle, find
 
@@ -187,7 +187,7 @@ def _given(value: Value) -> Bounded:
     if held.unit > 2 * format_of(x.dtype).unit:
         # Small integers, such as masks and exponents, survive in any format.
         survives = (np.abs(x.value) <= 256) & (x.value == np.rint(x.value))
-        if arithmetic.stepwise:
+        if arithmetic.stepwise and arithmetic.values_only:
             x = rounded(x)
         elif not survives.all():
             x = hull(x, rounded(x), ~survives)
@@ -204,7 +204,5 @@ def _settled(x: Bounded) -> Bounded:
     if not x.is_float:
         arithmetic.straddled |= not x.is_exact
     elif arithmetic.noise is not None:
-        radius = x.radius
-        step = np.where(np.isfinite(radius), radius, 0) * arithmetic.noise.uniform(-1, 1, x.shape)
-        return Interval.of(np.where(step == 0, x.value, np.clip(x.value + step, x.lo, x.hi)), x.dtype)
+        return drawn(x, arithmetic.noise)
     return replace(x, lo=x.value, hi=x.value) if arithmetic.noise is not None or x.is_exact else x

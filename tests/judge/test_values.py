@@ -261,9 +261,10 @@ def test_what_the_spec_leaves_open_is_a_note(body, x):
 
 def test_a_published_limit_makes_a_note():
     case = Case("y = Sin(x)", x=normal(100))
-    judgement = case.judge(case.run() + np.float32(2e-4))
+    noise = np.sign(normal(100, seed=1))
+    judgement = case.judge(case.run() + 2e-4 * noise)
     assert (judgement.status, kinds(judgement)) == ("pass", {"accuracy"})
-    assert case.judge(case.run() + np.float32(2e-3)).status == "fail"
+    assert case.judge(case.run() + 2e-3 * noise).status == "fail"
 
 
 def test_without_an_oracle_only_a_gross_difference_fails():

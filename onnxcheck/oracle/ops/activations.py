@@ -139,11 +139,10 @@ def gelu(x: Interval, *, approximate: str = "none") -> Interval:
 @kernel("Softplus")
 def softplus(x: Interval) -> Interval:
     result = monotone(lambda v: np.logaddexp(v, 0), x)
-    depth = np.clip(-x.lo, 0, 750)
     if current().lenient:  # as x + log(1 + exp(-x)), which OpenVINO uses, it cancels for negative x
         result = fitted(result, 2.0**-22 * np.maximum(-x.lo, 0))
-    # There it is about exp(x), and good practice keeps it as accurate, however small it gets.
-    return near_underflow(approximate(result, 16 + 4 * depth))
+    # For negative x it is about exp(x), and good practice keeps it as accurate, however small it gets.
+    return near_underflow(approximate(result, 16 + 4 * np.clip(-x.lo, 0, 750)))
 
 
 @kernel("Softsign")
