@@ -140,7 +140,7 @@ class TrendSearch:
         if not explains or abs(fit.gain) < thresholds.TREND_MIN_UNITS * self._unit:
             return False
         # Where many results have vanished, those that are left are the ones that erred upwards.
-        vanished = np.count_nonzero((self.got == 0) & (self._right.to_array() != 0))
+        vanished = int(np.count_nonzero((self.got == 0) & (self._right.to_array() != 0)))
         places = self._errors.places
         return vanished < places.size and fit.is_beyond_chance(self.got.flat[places])
 

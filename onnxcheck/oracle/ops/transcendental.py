@@ -80,14 +80,19 @@ def erf(x: Interval) -> Interval:
     return fitted(monotone(special("erf"), x), 0, ERF_UNITS)
 
 
-@kernel("Sigmoid")
 def sigmoid(x: Interval) -> Interval:
-    result = monotone(special("expit"), x)
-    held = current().format(x.dtype)
-    if not (x.is_float and current().lenient and held.unit > _UNIT):
-        return fitted(result, 0)
-    # In a narrow type TOSA's limit is relative, 2 + 2|x| ulp. Only float32's polynomial errs absolutely.
-    return approximate(result, _RELATIVE + 4 * np.minimum(_size(x), 750), FIT_UNITS * _UNIT / held.unit)
+    """As part of a fusion. WebGPU takes 1 - 1 / (1 + exp(x)) there, whose error is absolute in any type."""
+    return fitted(monotone(special("expit"), x), 0)
+
+
+@kernel("Sigmoid")
+def lone_sigmoid(x: Interval) -> Interval:
+    """In a narrow type TOSA's limit is relative, 2 + 2|x| ulp. Only float32's polynomial errs absolutely."""
+    arithmetic = current()
+    if arithmetic.fused or not arithmetic.lenient or not x.is_float or x.dtype == np.float64:
+        return sigmoid(x)
+    absolute = FIT_UNITS * _UNIT / arithmetic.format(x.dtype).unit
+    return approximate(monotone(special("expit"), x), _RELATIVE + 4 * np.minimum(_size(x), 750), absolute)
 
 
 @kernel("Tanh")
