@@ -23,7 +23,7 @@ from onnxcheck.rewriter.divide import NodeSelection, divide
 
 TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 #: The sizes of the faults in single ops, in roundings of the type.
-UNITS = [4, 8, 16, 40, 170, 1_000, 4_000, 16_000]
+UNITS = {"float32": [4, 16, 170, 1_700, 16_000], "float16": [4, 12, 40], "bfloat16": [4, 12, 40]}
 #: See tests/faulty.py. A size is relative: to the damaged elements, or for `truncate` to the largest.
 FAULTS = {
     "float32": [
@@ -45,10 +45,10 @@ BACKENDS = {
 }
 
 
-def smallest_found(cases, damage, unit):
+def smallest_found(cases, damage, type_name):
     """The size from which a fault of either sign is found in every case, or infinity."""
-    smallest = math.inf
-    for units in reversed(UNITS):
+    smallest, unit = math.inf, unit_roundoff(TYPES[type_name])
+    for units in reversed(UNITS[type_name]):
         sizes = (units * unit, -units * unit)
         if not all(case.judge(damage(right, x), right).symptom for case, right in cases for x in sizes):
             break
@@ -64,7 +64,7 @@ def single_ops(type_name, only, seeds):
     for op in (op for op in OPS if only in op):
         cases = [real_sized(op, dtype, seed) for seed in range(seeds)]
         for fault, damage in (("factor", scaled), ("offset", shifted)):
-            rows.setdefault((fault, smallest_found(cases, damage, unit_roundoff(dtype))), []).append(op)
+            rows.setdefault((fault, smallest_found(cases, damage, type_name)), []).append(op)
     table(
         [f"{type_name} fault", "roundings", "relative size", "ops", "which"],
         [

@@ -168,7 +168,7 @@ TREND_LEVELLED_SHARE = 0.1
 # Tuned: it spares a backend that computes in float32 and rounds once.
 TREND_MIN_ERROR_RATIO = 1.2
 
-# A fault in an inner node is named only if it leaves this many times less of the errors than a simpler one.
+# A fault in an inner node is named only if it leaves this many times less of the errors than a later one.
 # Tuned.
 TREND_BETTER_FIT_FACTOR = 1.05
 

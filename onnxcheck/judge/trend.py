@@ -103,7 +103,7 @@ class TrendSearch:
         best = None
         for fault in self._faults(in_every_node):
             fit = self._errors.fit(fault.pattern)
-            # A factor on a tensor looks the same as one on the next. Then the simpler fault stands.
+            # A factor on a tensor looks the same as one on the next. Then the one nearer the result stands.
             if best is None or fit.rest * thresholds.TREND_BETTER_FIT_FACTOR < best.fit.rest:
                 best = Trend(fault, fit)
         return best

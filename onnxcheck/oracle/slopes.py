@@ -17,14 +17,14 @@ _STEP = 1e-9  # of a finite difference: small, and yet far above the rounding of
 
 
 class Slopes:
-    """The derivatives of a region's output tensor number `index`. Each is None where there is none."""
+    """The derivatives of a region's output tensors, which `index` counts. Each is None where there is none."""
 
     def __init__(self, region: Region, inputs: Mapping[str, Value]) -> None:
         self._region, self._inputs = region, inputs
 
     def inner_tensors(self) -> Iterator[tuple[ir.Value, Array]]:
-        """Yields each float tensor that a node of the region makes, with its right values."""
-        for value, tensor in self._all_tensors.items():
+        """Yields each float tensor that a node of the region makes, with its right values, the last first."""
+        for value, tensor in reversed(self._all_tensors.items()):
             if isinstance(tensor, Interval) and tensor.is_float and tensor.size:
                 yield value, tensor.value
 
