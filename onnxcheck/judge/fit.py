@@ -38,15 +38,15 @@ class Fit:
         """Whether the pattern is nearly all of the errors."""
         return self.correlation > thresholds.WRONG_FACTOR_MIN_CORRELATION
 
-    def is_beyond_chance(self, results: Array) -> bool:
-        """Applies Student's test to the gain. Equal `results` have rounded alike, and count once."""
+    def is_beyond_chance(self, values: Array) -> bool:
+        """Applies Student's test to the gain. Equal right `values` round alike, so they count once."""
         direction = self.pattern / l2(self.pattern)
         weights = direction**2
-        distinct = np.unique(results.astype(np.float64)).size
+        distinct = np.unique(values).size
         freedom = min(1 / inner(weights, weights), distinct) - 1  # a few elements may carry the pattern
         if freedom < 1:
             return False
-        repeats = results.size / distinct
+        repeats = values.size / distinct
         standard_error = l2(direction * self.residuals) * math.sqrt(repeats * (freedom + 1) / freedom)
         return self.along > student(freedom, thresholds.TREND_CHANCE) * standard_error
 
@@ -60,7 +60,7 @@ def factor_between(expected: Array, actual: Array, unit: float) -> float:
         return 0.0
     scale = np.abs(values) + np.median(np.abs(values))  # so that a few huge elements do not decide
     fit = Fit.of((results - values) / scale, values / scale)
-    is_factor = abs(fit.gain) >= large_gain(unit) and fit.is_close and fit.is_beyond_chance(results)
+    is_factor = abs(fit.gain) >= large_gain(unit) and fit.is_close and fit.is_beyond_chance(values)
     return fit.gain if is_factor else 0.0
 
 

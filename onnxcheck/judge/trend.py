@@ -142,7 +142,7 @@ class TrendSearch:
         # Where many results have vanished, those that are left are the ones that erred upwards.
         vanished = int(np.count_nonzero((self.got == 0) & (self._right.to_array() != 0)))
         places = self._errors.places
-        return vanished < places.size and fit.is_beyond_chance(self.got.flat[places])
+        return vanished < places.size and fit.is_beyond_chance(self._right.value.flat[places])
 
     def _may_be_rounding(self, trend: Trend) -> bool:
         """Goes through the ways in which rounding does follow the values."""

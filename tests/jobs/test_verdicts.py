@@ -140,10 +140,10 @@ def test_a_wrong_site_that_no_output_shows_is_harmless():
 def test_a_difference_that_nothing_could_judge_is_no_pass(job, judged):
     proto = chain("Tanh", *["Neg"] * (judged - 1), *["Scaler"] * 20)
     assert job(proto, candidate="faulty").verdict == "pass"
-    report = job(proto, candidate="faulty:op=Scaler,size=9e-3")
+    report = job(proto, candidate="faulty:op=Scaler,fault=peak,size=9e-3")
     assert_inconclusive(report, "the sides differ in 20 nodes")
     assert list(statuses(report).values()).count("unjudged") == 20
-    assert job(proto, candidate="faulty:op=Scaler,size=9e-3", rtol=0.02).verdict == "pass"
+    assert job(proto, candidate="faulty:op=Scaler,fault=peak,size=9e-3", rtol=0.02).verdict == "pass"
 
 
 @both_jobs
@@ -234,7 +234,13 @@ def test_an_interrupted_run_counts_the_samples_that_it_finished(job, stage, at):
 def test_every_format_says_what_to_do_next(tmp_path):
     onnx.save(chain("Scaler"), tmp_path / "m.onnx")
     done = cli(
-        "check", "m.onnx", "--candidate", "faulty:op=Scaler,size=9e-3", "--json", "r.json", cwd=tmp_path
+        "check",
+        "m.onnx",
+        "--candidate",
+        "faulty:op=Scaler,fault=peak,size=9e-3",
+        "--json",
+        "r.json",
+        cwd=tmp_path,
     )
     report = onnxcheck.load_report(tmp_path / "r.json")
     [step] = report.next_steps
