@@ -19,8 +19,6 @@ from onnxcheck.numerics.precision import Precision
 from onnxcheck.oracle.evaluate import NoOracle, Value, tensors_in
 from onnxcheck.oracle.slicing import Slice, slices
 
-_TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16", "tf32": "TF32"}
-
 
 @np.errstate(all="ignore")
 def judge_against_oracle(
@@ -155,8 +153,7 @@ class _SideJudge:
         is_excused = tests.is_within_published_limits()
         trend = tests.trend(in_every_node=is_excused or tests.may_hide_a_trend())
         if tests.has_narrow_accumulator():
-            narrow = _TYPE_NAMES.get(self._tier.precision, tests.got.dtype.name)
-            worst = worst.explained(f"as from a {narrow} accumulator")
+            worst = worst.explained(f"as from a {tests.narrowest_type} accumulator")
         elif trend and (is_excused or trend.fit.is_close):
             worst = worst.explained(str(trend))
         if not is_excused:

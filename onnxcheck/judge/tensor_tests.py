@@ -52,6 +52,12 @@ class TensorTests:
     def _arithmetic(self) -> Arithmetic:
         return self.oracle.bounds(self.tier).arithmetic
 
+    @property
+    def narrowest_type(self) -> str:
+        """The name of the narrowest type in a region that has one narrower than float32."""
+        is_half = self._arithmetic.coarsest_unit <= unit_roundoff(np.float16)
+        return "float16" if is_half else "bfloat16"
+
     def wrong_values(self) -> WrongElements | None:
         """Returns the elements that leave their bounds, or whose errors are too large for noise."""
         right, arithmetic = self.right, self._arithmetic
@@ -90,7 +96,7 @@ class TensorTests:
 
     def may_hide_a_trend(self) -> bool:
         """Tells whether a wrong factor can lie within the bounds. In float32 that would be a fit's error."""
-        return unit_roundoff(self.got.dtype, self.tier.precision) > unit_roundoff(np.float32)
+        return self._trends.is_narrow
 
     def furthest_off(self) -> WrongElements:
         """Returns the elements that show a trend best, in a tensor that is within its bounds."""

@@ -55,6 +55,11 @@ class TrendSearch:
     got: Array
     tier: Tier
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether anything rounds more than float32 does."""
+        return self._unit > unit_roundoff(np.float32)
+
     @cached_property
     def in_result(self) -> Trend | None:
         """The trend of the result itself, or of the dot products behind it, if there is one."""
@@ -83,7 +88,9 @@ class TrendSearch:
 
     @property
     def _unit(self) -> float:
-        return unit_roundoff(self.got.dtype, self.tier.precision)
+        """A float32 result that was cast from float16 is no better than that."""
+        inside = self.oracle.bounds(self.tier).arithmetic.coarsest_unit
+        return max(inside, unit_roundoff(self.got.dtype, self.tier.precision))
 
     @cached_property
     def _errors(self) -> Errors:
@@ -154,7 +161,7 @@ class TrendSearch:
 
     def _is_fit_of_a_function(self, trend: Trend) -> bool:
         """A polynomial's errors are smooth, and may all lie on one side. They are those of float32."""
-        tier = replace(self.tier, in_float32=self._unit > unit_roundoff(np.float32))
+        tier = replace(self.tier, in_float32=self.is_narrow)
         noise = l2(self._errors.shares_of(self.oracle.noise(tier, self.index, 0)))
         return trend.fit.along <= thresholds.TREND_MIN_NOISE_RATIO * noise
 

@@ -34,6 +34,7 @@ class Arithmetic:
     open_cases: set[str] = field(default_factory=set)  # behaviour that the spec leaves open
     straddled: bool = False  # a bound lay across a discontinuity, so errors need not be small
     multiplied: bool = False  # there was a dot product of floats
+    coarsest_unit: float = 0.0  # of any step that rounded
     summed_narrow: bool = False  # there was a sum in a type narrower than float32
 
     @property

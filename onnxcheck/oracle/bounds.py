@@ -140,6 +140,7 @@ def rounded(x: Interval, units: ArrayLike = 1.0, *, scale: ArrayLike | None = No
     if not x.is_float or arithmetic.values_only:
         return x
     held, magnitude = arithmetic.format(x.dtype), x.magnitude
+    arithmetic.coarsest_unit = max(arithmetic.coarsest_unit, held.unit)
     # Flushing to zero is common in float32, but in float16 it loses values that matter.
     flushes = arithmetic.lenient or held.smallest_normal < 1e-30
     underflow = held.smallest_normal * (1 if flushes else held.unit)

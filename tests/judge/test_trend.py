@@ -67,6 +67,14 @@ def test_a_factor_on_an_inner_node_is_found_within_the_bounds(fault, subject):
     assert f"as if {subject} were scaled by 1+0.02" in found
 
 
+def test_a_cast_to_float32_does_not_hide_the_float16_before_it():
+    x = normal(1, 512, scale=0.5, dtype=HALF)
+    case = Case("s = Softmax(x) y = Cast <to = 1> (s)", x=x)
+    powers = np.exp(x.astype("f") - x.max()).astype(HALF)
+    assert case.judge((powers / summed_in_float16(powers, 1)).astype("f")).status == "pass"
+    assert "scaled by 1+0.02" in message(case.judge(scaled(case.run(), 0.02)))
+
+
 def test_a_term_that_rounding_absorbs_is_no_factor():
     x = normal(4096, scale=0.1, dtype=HALF)
     case = Case("s = Add(x, big) y = Sub(s, big)", x=x, big=HALF([256]))

@@ -3,7 +3,7 @@
 1. Every sample goes through the regions (`regions`).
 2. If asked for, the errors that add up along the graph are measured (`accumulation`).
 3. Every sample goes through the uncut model (`whole_model`). That needs the regions' results, to know what
-   they explain.
+   they explain. If an output has moved visibly, inaccurate regions are tried as the cause (`inaccuracy`).
 4. Range coders are checked (`range_coders`), but not downstream of a suspect from stage 1 or 3.
 5. The suspects are shrunk and explained (`suspects`).
 """
