@@ -151,7 +151,7 @@ class _SideJudge:
             return trend and _Worst.of(output, tests.furthest_off(), tests, part).explained(str(trend))
         worst = _Worst.of(output, wrong, tests, part)
         is_excused = tests.is_within_published_limits()
-        trend = tests.trend(in_every_node=is_excused or tests.may_hide_a_trend())
+        trend = tests.trend(in_every_node=is_excused or tests.may_hide_a_trend()) or tests.scaled_products()
         if tests.has_narrow_accumulator():
             worst = worst.explained(f"as from a {tests.narrowest_type} accumulator")
         elif trend and (is_excused or trend.fit.is_close):

@@ -11,7 +11,7 @@ from onnxcheck import thresholds
 from onnxcheck.graph.region import name_of
 from onnxcheck.judge.evaluations import Evaluations, Tier
 from onnxcheck.judge.noise import Errors
-from onnxcheck.judge.trend import Trend, TrendSearch
+from onnxcheck.judge.trend import Fault, Trend, TrendSearch
 from onnxcheck.numerics import rules
 from onnxcheck.numerics.distance import distance, l2, zero_flips
 from onnxcheck.numerics.dtypes import Array
@@ -93,6 +93,20 @@ class TensorTests:
     @cached_property
     def _trends(self) -> TrendSearch:
         return TrendSearch(self.oracle, self.index, self.got, self.tier)
+
+    def scaled_products(self) -> Trend | None:
+        """Returns a factor on the dot products that is nearly all of errors which are beyond good practice.
+
+        That needs less proof than any other trend, since the rounding of many products has no common part.
+        """
+        if not (self._arithmetic.multiplied and self.right.is_float) or self._arithmetic.straddled:
+            return None
+        errors, slope = self._errors(), self.oracle.slope(self.tier, self.index)
+        fit = errors.fit(slope)
+        # Where a bias cancels one product, that product's own rounding can be nearly all of the error.
+        beyond_rounding = abs(fit.gain) > unit_roundoff(self.got.dtype, self.tier.precision)
+        is_factor = beyond_rounding and fit.is_close and errors.show_a_pattern
+        return Trend(Fault("a product", slope), fit) if is_factor else None
 
     def may_hide_a_trend(self) -> bool:
         """Tells whether a wrong factor can lie within the bounds. In float32 that would be a fit's error."""
