@@ -1,8 +1,12 @@
-"""How small a fault `check` finds, and whether it raises false alarms. Downloads the models on first use.
+"""How small a fault is found, and whether there are false alarms. Downloads the models on first use.
+
+The first three parts measure `check`. The last two measure `compare`, and have int8 and 4 bits too.
 
 python benchmarks/detection.py ops [--types ...]
 python benchmarks/detection.py faults [MODEL...] [--types ...]
 python benchmarks/detection.py healthy [MODEL...] [--types ...]
+python benchmarks/detection.py damaged-conversions [MODEL...] [--only TEXT] [--keep FOLDER]
+python benchmarks/detection.py sound-conversions [MODEL...] [--only TEXT] [--keep FOLDER]
 """
 
 import argparse
@@ -128,17 +132,36 @@ def real_models(type_name, args, folder):
     print()
 
 
+def converted_models(args, folder):
+    import conversions
+
+    if args.part == "sound-conversions":
+        rows = conversions.false_alarms(args.models, args.only, folder, args.seeds)
+        table(["conversion", "verdict", "findings", "error as written", "deployed"], rows)
+    else:
+        table(
+            ["conversion", *conversions.FAULTS], conversions.smallest_faults(args.models, args.only, folder)
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("part", choices=["ops", "faults", "healthy"])
+    parser.add_argument(
+        "part", choices=["ops", "faults", "healthy", "damaged-conversions", "sound-conversions"]
+    )
     parser.add_argument("models", nargs="*", default=["minilm", "resnet"], metavar="MODEL")
     parser.add_argument("--types", default=",".join(TYPES), help="the types to measure")
     parser.add_argument("--ops", default="MatMul,Gemm,Conv", help="the op types to damage in real models")
     parser.add_argument("--only", default="", help="only the rows, or single ops, that contain this text")
     parser.add_argument("--seeds", type=int, default=3, help="samples for each single op or healthy run")
     parser.add_argument("--verbose", action="store_true", help="name the nodes whose fault was missed")
+    parser.add_argument("--keep", metavar="FOLDER", help="where the converted models stay for the next run")
     args = parser.parse_args()
 
+    if args.part.endswith("conversions"):
+        with TemporaryDirectory() as folder:
+            converted_models(args, args.keep or folder)
+        return
     for type_name in args.types.split(","):
         if args.part == "ops":
             single_ops(type_name, args.only, args.seeds)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def peak_megabytes(command):
 
 
 def table(headings, rows):
-    for row in (headings, ["---"] * len(headings), *rows):
+    for row in chain([headings, ["---"] * len(headings)], rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     print()
 
