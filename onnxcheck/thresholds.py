@@ -391,6 +391,10 @@ MISSED_PAIR_OPTIONS = 6
 # Tuned.
 MISSED_PAIR_LOOKAHEAD = 10
 
+# The search for false pairs ends once this many wrong sites in a row have stayed wrong. Each takes seconds.
+# Tuned: the conversion then fails anyway.
+FALSE_PAIR_MAX_FAILURES = 4
+
 # Two tensors are told apart by this many of their elements.
 # Derived: a gap is then known to 1 / sqrt(2 * 512), about 3%.
 GAP_SAMPLE_ELEMENTS = 512

@@ -92,14 +92,20 @@ def _pair_iterations(alignment: Alignment, guidance: Guidance, referee: Referee)
 
 def _undo_false_pairs(walk: Walk, guidance: Guidance, referee: Referee) -> bool:
     """Unpairs each tensor whose site is another function only because it ends there."""
-    before = len(guidance.unpaired)
+    before, failures = set(guidance.unpaired), 0
     for value, site in walk.alignment.sites.items():
         is_free = value not in guidance.fixed and value not in guidance.unpaired
-        if is_free and not site.failure and referee(walk.alignment, site) == "different":
-            kept = set(guidance.unpaired)
-            if not _agrees_without(walk, guidance, value, referee):
-                guidance.unpaired = kept
-    return len(guidance.unpaired) > before
+        is_outdated = any(x in guidance.unpaired and x not in before for x in site.converted.inputs)
+        if not is_free or is_outdated or site.failure or referee(walk.alignment, site) != "different":
+            continue
+        kept = set(guidance.unpaired)
+        if _agrees_without(walk, guidance, value, referee):
+            failures = 0
+            continue
+        guidance.unpaired, failures = kept, failures + 1
+        if failures == thresholds.FALSE_PAIR_MAX_FAILURES:
+            break
+    return guidance.unpaired != before
 
 
 def _agrees_without(walk: Walk, guidance: Guidance, value: ir.Value, referee: Referee) -> bool:
