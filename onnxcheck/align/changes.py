@@ -112,7 +112,18 @@ def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], lis
         [node for node in region.nodes if node not in trace.graph.folded and node.op_type not in skipped]
         for trace, region in ((alignment.original, site.original), (alignment.converted, site.converted))
     )
-    return before, after
+    return [node for node in before if not _is_left_to_the_range(alignment, site, node)], after
+
+
+def _is_left_to_the_range(alignment: Alignment, site: Site, node: ir.Node) -> bool:
+    """Tells whether a node is a site's last Relu or Clip, and the range of the codes does its work."""
+    grid, source = site.view.grid, node.inputs[0] if node.inputs else None
+    if not (grid and source and node is site.original.nodes[-1] and node.op_type in ("Relu", "Clip")):
+        return False
+    if any(each.op_type == node.op_type for each in site.converted.nodes):
+        return False
+    before, after = (grid.codes(alignment.original[value]) for value in (source, node.outputs[0]))
+    return np.array_equal(before, after)
 
 
 def _float_op(node: ir.Node) -> str:
@@ -213,7 +224,9 @@ def _rounding_gap(site: Site) -> float:
 def _hosts(alignment: Alignment, site: Site, before: list[ir.Node], after: list[ir.Node]) -> Counter[str]:
     """Returns the ops into whose constants something may have been folded."""
     gone = Counter(map(_float_op, before)) - Counter(map(_float_op, after))
-    if site.narrowed.is_quantized and gone.keys() <= {"Clip", "Relu"}:  # no constant can stand for these
+    if (
+        site.narrowed.is_quantized and gone and gone.keys() <= {"Clip", "Relu"}
+    ):  # no constant can stand for these
         return Counter()
     return Counter(x.op_type for x in after if _has_new_constants(alignment, x, before, _rounding_gap(site)))
 

@@ -133,9 +133,9 @@ def _coded_inputs(node: ir.Node) -> Iterator[Coded]:
         yield Coded(inputs[0], _array(inputs[0]), np.array(grid.scale, np.float32), np.array(grid.zero))
     for places in _CODED_INPUTS.get(node.op_type, ()):
         codes, zero = inputs[places.codes], inputs[places.zero]
-        scale = _later_scale(node) if places.scale is None else inputs[places.scale]
+        scale = _later_scale(node, places.codes) if places.scale is None else inputs[places.scale]
         if codes and _is_stored(codes) and _is_stored(scale) and (zero is None or _is_stored(zero)):
-            axis = _axis(node, _array(codes).ndim) if _array(scale).size > 1 else None
+            axis = _axis(node, _array(codes).ndim) if max(_array(scale).size, _array(zero).size) > 1 else None
             block = node.attributes.get_int("block_size", 0) if axis is not None else 0
             yield Coded(codes, _array(codes), _array(scale), _array(zero), axis, block)
     if node.op_type in _BIAS_INPUTS:
@@ -166,13 +166,14 @@ def _packed_weight(node: ir.Node) -> Iterator[Coded]:
     yield Coded(packed, codes, scale, zero, 1, attributes["block_size"])
 
 
-def _later_scale(node: ir.Node) -> ir.Value | None:
-    """Returns the weight's scale in dynamic quantisation: Cast(node) * (the input's scale * that scale)."""
+def _later_scale(node: ir.Node, operand: int) -> ir.Value | None:
+    """Returns an operand's scale in dynamic quantisation: Cast(node) * (first scale * second scale)."""
     for cast in _readers(node, "Cast"):
         for product in _readers(cast, "Mul"):
             for scales in (value.producer() for value in product.inputs if value):
                 if scales and scales.op_type == "Mul":
-                    return next(filter(_is_stored, scales.inputs), None)
+                    stored = [value for value in scales.inputs if _is_stored(value)]
+                    return stored[-operand] if stored else None
     return None
 
 
@@ -189,7 +190,7 @@ def _parameters(node: ir.Node) -> list[ir.Value | None]:
         value
         for places in _CODED_INPUTS.get(node.op_type, ())
         for value in (
-            _later_scale(node) if places.scale is None else inputs[places.scale],
+            _later_scale(node, places.codes) if places.scale is None else inputs[places.scale],
             inputs[places.zero],
         )
     ]

@@ -43,6 +43,7 @@ def deploy(alignment: Alignment, site: Site, *, ask_oracle: bool) -> Deployment 
     """Runs a site with the optimiser and without. Returns None if a run fails, or its result is no float.
 
     With `ask_oracle` the oracle takes the place of the second run, for a kernel that may err without fusion.
+    For an op that it lacks, ONNX Runtime's own precise kernels do.
     """
     worker, (_, actual) = alignment.converted.runner.worker, alignment.results(site)
     if not is_float_tensor(actual):
@@ -58,6 +59,10 @@ def deploy(alignment: Alignment, site: Site, *, ask_oracle: bool) -> Deployment 
     if isinstance(fused, Failure) or isinstance(plain, Failure) or fused[0].shape != plain[0].shape:
         return None
     written = _by_oracle(region, inputs) if ask_oracle else None
+    if ask_oracle and written is None and worker.is_ort:
+        with worker.configured({"opt": "all", "session.x64quantprecision": "1"}):
+            precise = runner.run(region, inputs.__getitem__)
+        written = None if isinstance(precise, Failure) else precise[0]
 
     # These runs also round the site's inputs, which is the error of other sites. So only differences count.
     def carried_over(result: Value) -> Array:

@@ -40,7 +40,7 @@ class Clues:
     sources: list[ir.Value]  # the twins of the paired tensors that it comes from
     types: set[NarrowType]  # those that it passed through on the way
     peers: Sequence[ir.Node] = ()  # the original's nodes with its node's op, which read the same tensors
-    only_casts_a_twin: bool = False
+    only_casts_a_twin: bool = False  # or only quantises one
 
 
 class TwinChooser:
@@ -124,7 +124,8 @@ class TwinChooser:
         if node in converted.carried and node not in converted.graph.loops:  # it is no part of a body
             options = [x for x in options if x.original.producer() not in self._original.graph.loops]
         if clues.only_casts_a_twin:  # it equals its source, and so it would any later tensor that happens to
-            options = [x for x in options if _op_type_behind(x.original) in _RETYPING]
+            alike = (*_RETYPING, "Relu", "Clip") if grid_of(clues.value) else _RETYPING
+            options = [x for x in options if _op_type_behind(x.original) in alike]
         return options
 
     def _close_gap(self, clues: Clues) -> float:
@@ -251,6 +252,13 @@ def is_same_kind(original: ir.Value, converted: ir.Value) -> bool:
 
 def retyped_twin(original: ir.Value, converted: ir.Value) -> Twin:
     """Returns the twin of a converted tensor that differs from it in type at most."""
-    if isinstance(original.type, ir.TensorType) and isinstance(converted.type, ir.TensorType):
-        return Twin(original, View(original.type.dtype.numpy(), converted.type.dtype.numpy()))
+    was, now = original.dtype, converted.dtype
+    are_tensors = all(isinstance(value.type, ir.TensorType) for value in (original, converted))
+    are_sequences = all(isinstance(value.type, ir.SequenceType) for value in (original, converted))
+    if (
+        was
+        and now
+        and (are_tensors or (are_sequences and was.is_floating_point() and now.is_floating_point()))
+    ):
+        return Twin(original, View(was.numpy(), now.numpy()))
     return Twin(original, View())

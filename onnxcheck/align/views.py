@@ -110,7 +110,7 @@ def layouts(original: Shape, converted: Shape) -> Iterator[Layout | None]:
 
 @dataclass(frozen=True)
 class View:
-    """The form in which the converted model holds a tensor. Sequences pass unchanged, and have no types."""
+    """The form in which the converted model holds a tensor. That of a sequence holds for each of its tensors."""
 
     original: np.dtype[Any] | None = None
     converted: np.dtype[Any] | None = None
@@ -132,6 +132,8 @@ class View:
         """Returns the converted model's tensor in the original's type and layout."""
         if self.is_plain:
             return data
+        if isinstance(data, list):
+            return list(map(self.decode, data))
         if layout := self.layout:
             data = data.reshape(layout.split).transpose(layout.axes).reshape(layout.original)
         return (self.grid.values(data) if self.grid and self.holds_codes else data).astype(self.original)
@@ -141,6 +143,8 @@ class View:
         """Returns the original's tensor as the converted model holds it."""
         if self.is_plain:
             return data
+        if isinstance(data, list):
+            return list(map(self.encode, data))
         if layout := self.layout:
             moved = data.reshape([layout.split[axis] for axis in layout.axes])
             data = moved.transpose(np.argsort(layout.axes)).reshape(layout.converted)
@@ -152,7 +156,7 @@ class View:
 
     def alters(self, data: Value) -> bool:
         """Tells whether `encode` does more to these values than to round them to a narrower float."""
-        if self.is_plain or not is_float(data.dtype) or not data.size:
+        if self.is_plain or isinstance(data, list) or not is_float(data.dtype) or not data.size:
             return False
         if self.grid:
             return self.holds_codes or data.min() < self.grid.range[0] or data.max() > self.grid.range[1]

@@ -73,13 +73,16 @@ class Walk:
     def clues(self, value: ir.Value, peers: Sequence[ir.Node] = ()) -> Clues:
         """Gathers what is known of a tensor whose node has been visited."""
         alignment, history, node = self.alignment, self.histories[value], value.producer()
+        source = node.inputs[0] if node and node.op_type in CONVERTERS else None
         return Clues(
             value,
             data=alignment.computed(value) if value in alignment.keys else None,
-            sources=[alignment.twins[source].original for source in history.sources],
+            sources=[
+                alignment.twins[source].original for source in history.sources if source in alignment.twins
+            ],
             types=history.types,
             peers=peers,
-            only_casts_a_twin=bool(node and node.op_type == "Cast" and node.inputs[0] in alignment.twins),
+            only_casts_a_twin=bool(source and self._twin_behind(source)),
         )
 
     def _step(self, node: ir.Node) -> None:

@@ -95,6 +95,21 @@ def test_saturation_that_the_rounding_of_other_sites_drowns_is_a_note(tmp_path):
     assert (note.nodes, "saturates" in note.message) == (["near"], True)
 
 
+def test_saturation_is_named_in_an_op_that_the_oracle_lacks(tmp_path):
+    proto = model("(float[4, 2, 32] x) => (float[4, 1, 2, 16] y)", "y = LSTM <hidden_size = 16> (x, w, r)")
+    rng = np.random.default_rng(0)
+    for name, width in (("w", 32), ("r", 16)):
+        weight = rng.uniform(-0.2, 0.2, (1, 64, width)).astype(np.float32)
+        proto.graph.initializer.append(numpy_helper.from_array(weight, name))
+    onnx.save(proto, original := tmp_path / "original.onnx")
+    converted = converters.dynamic(original, tmp_path / "converted.onnx")
+    sample = {"x": rng.random((4, 2, 32), np.float32)}
+    [finding] = onnxcheck.compare(
+        original, converted, sample, candidate=emulated("Haswell", tmp_path)
+    ).findings
+    assert "saturates" in finding.cause
+
+
 def test_the_ranking_and_the_budget_go_by_the_default_session(quantized, tmp_path):
     models = quantized(U8S8)
     [right], [written] = (run_plain(each, SAMPLE) for each in models)

@@ -9,7 +9,7 @@ import pytest
 from converters import with_weight
 from helpers import model, run_plain
 from onnx import numpy_helper
-from onnxruntime.quantization import QuantFormat, QuantType
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import HQQWeightOnlyQuantConfig, MatMulNBitsQuantizer
 
@@ -174,6 +174,75 @@ def test_a_relu_is_left_to_a_range_only_if_that_starts_at_zero(convert):
         pytest.skip("the quantiser has fixed this fault")
     finding = only_finding(original, converted)
     assert (finding.nodes, finding.cause) == (["active"], "Relu was dropped")
+
+
+def test_a_wrong_weight_is_blamed_and_not_the_relu_that_its_range_stands_for(convert):
+    body = "first = MatMul (x, w1) active = Relu (first) y = MatMul (active, w2)"
+    damaged = convert(converters.qdq, network(body, w1=WEIGHTS["w1"] * 1.1), **SEVEN_BITS)
+    assert "first" in only_finding(network(body), damaged).nodes
+
+
+@pytest.mark.parametrize(("name", "culprit"), [("w2", "y"), ("shift", "moved")])
+def test_a_constant_that_became_zero_is_found_though_its_step_is_huge(convert, name, culprit):
+    body = "first = MatMul (x, w1) moved = Add (first, shift) y = MatMul (moved, w2)"
+    converter = converters.dynamic if name == "w2" else converters.qdq
+    finding = only_finding(network(body), convert(converter, network(body, **{name: 0 * WEIGHTS[name]})))
+    assert (finding.nodes, "is zero" in finding.cause) == ([culprit], True)
+
+
+@pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator])
+def test_a_quantised_input_is_not_taken_for_its_normalisation(convert, form):
+    body = """
+        square = Mul (x, x) mean = ReduceMean (square, last) root = Sqrt (mean)
+        unit = Div (x, root) scaled = Mul (unit, gain) y = Add (scaled, x)
+    """
+    original = with_weights(
+        model("(float[4, 2048] x) => (float[4, 2048] y)", body, constants="int64[1] last = {-1}"),
+        {"gain": np.linspace(0.5, 1.5, 2048)},
+    )
+    sample = {"x": np.random.default_rng(0).normal(size=(4, 2048)).astype(np.float32)}
+    assert_same_model(
+        original,
+        convert(converters.qdq, original, [sample], quant_format=form, activation_type=QuantType.QUInt8),
+        sample,
+    )
+
+
+def test_a_single_quantised_result_may_be_a_step_off(convert):
+    def classifier(weight):
+        proto = model(
+            f"(float[1, {WIDTH}] x) => (float[1, 1] y)", "logit = MatMul (x, w) y = Sigmoid (logit)"
+        )
+        return with_weights(proto, {"w": weight})
+
+    rows, weight = [{"x": row[None]} for row in SAMPLES[0]["x"]], 3 * WEIGHTS["w1"][:, :1]
+    assert_same_model(
+        classifier(weight), convert(converters.qdq, classifier(weight), rows, **SEVEN_BITS), rows[:6]
+    )
+    damaged = convert(converters.qdq, classifier(1.05 * weight), rows, **SEVEN_BITS)
+    assert only_finding(classifier(weight), damaged, rows[0]).nodes == ["logit"]
+
+
+def test_an_embedding_may_share_its_product_with_a_weight_by_channel(tmp_path):
+    proto = model(f"(int64[4] ids) => (float[4, {WIDTH}] y)", "e = Gather (w1, ids) y = MatMul (e, w2)")
+    onnx.save(
+        with_weights(proto, {name: WEIGHTS[name] for name in ("w1", "w2")}), source := tmp_path / "a.onnx"
+    )
+    quantize_dynamic(source, target := tmp_path / "b.onnx", per_channel=True, reduce_range=True)
+    assert_same_model(source, target, {"ids": np.arange(4)})
+
+
+def test_a_weight_that_is_nearly_symmetric_is_not_taken_for_its_transpose():
+    nearly_identity = {name: np.eye(WIDTH) + WEIGHTS[name] / 10 for name in ("w1", "w2")}
+    assert_same_model(network(**nearly_identity), four_bits(network(**nearly_identity)), SAMPLES[0])
+
+
+def test_a_sequence_may_be_narrowed_but_not_changed():
+    def splitting(kind, op):
+        return model(f"({kind}[4, 8] x) => (seq({kind}[1, 8]) y)", f"t = {op} (x) y = SplitToSequence (t)")
+
+    assert_same_model(splitting("float", "Tanh"), splitting("float16", "Tanh"))
+    assert only_finding(splitting("float", "Tanh"), splitting("float16", "Erf"), None).nodes == ["t"]
 
 
 def test_a_quantised_original_may_be_quantised_again_but_not_changed(convert):

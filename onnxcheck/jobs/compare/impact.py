@@ -18,7 +18,7 @@ from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.region import Region
 from onnxcheck.jobs.compare.goal import OutputMeter
-from onnxcheck.numerics.dtypes import is_float
+from onnxcheck.numerics.dtypes import is_float_tensor
 
 _BYTES = 128 << 20  # of the results that start together; a few times as much is live
 
@@ -120,7 +120,7 @@ class ImpactMeter:
     def _with_own_error(self, site: Site) -> Value:
         """Returns the original's tensor with the site's own error, and not that of inputs which came quantised."""
         right, (expected, actual) = self._trace[site.original.outputs[0]], self._alignment.results(site)
-        if not self._alignment.was_rerun(site) or not is_float(right.dtype) or actual.shape != right.shape:
+        if not self._alignment.was_rerun(site) or not is_float_tensor(right) or actual.shape != right.shape:
             return actual
         return np.where(np.isfinite(expected), right + (actual - expected), right)
 

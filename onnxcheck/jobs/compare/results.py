@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
-from onnxcheck.align.alignment import Alignment, Site, own_names
+from onnxcheck.align.alignment import Alignment, own_names
 from onnxcheck.align.changes import dropped
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
@@ -127,7 +127,7 @@ class SiteResults:
         self._ledger.record(names, judgement)
         if not judgement.symptom:
             return
-        culprits = _culprits(alignment, judged.site)
+        culprits = _culprits(alignment, judged)
         self._ledger.mark(culprits, "fail")
         self._ledger.mark(names, "unjudged", "a node of its site has a finding")
         places = (set(place) for finding in self._findings.values() for place in finding.places)
@@ -160,7 +160,7 @@ class SiteResults:
             remarks.append("the original is quantised here too, so it is held to equal precision")
         inputs = {name_of(value): data for value, data in alignment.inputs(site).items()}
         return replace(
-            self._finding(judgement.symptom, _culprits(alignment, site), judgement.cause, sample),
+            self._finding(judgement.symptom, _culprits(alignment, judged), judgement.cause, sample),
             output=own_name(site.original.outputs[0]),
             subgraph=subgraph(site.original, inputs),
             error_map=None if site.failure else error_map(*alignment.results(site)),
@@ -198,10 +198,10 @@ def converted_names_remark(converted: Sequence[str], original: Sequence[str]) ->
     return [f"in the converted model: {', '.join(converted[:_SHOWN_NAMES])}{more}"]
 
 
-def _culprits(alignment: Alignment, site: Site) -> list[str]:
+def _culprits(alignment: Alignment, judged: JudgedSite) -> list[str]:
     """Returns the nodes to blame for a site. A dropped one is in the site of each of its readers."""
-    names = filter(None, map(own_name, dropped(alignment, site)))
-    return list(dict.fromkeys(names)) or site.node_names
+    lost = [] if judged.judgement.in_a_constant else dropped(alignment, judged.site)
+    return list(dict.fromkeys(filter(None, map(own_name, lost)))) or judged.site.node_names
 
 
 def _fails_for_good(judgement: Judgement) -> bool:

@@ -28,7 +28,7 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.goal import Goal, OutputMeter
 from onnxcheck.jobs.results import advice
 from onnxcheck.numerics.distance import distance
-from onnxcheck.numerics.dtypes import is_float
+from onnxcheck.numerics.dtypes import is_float, is_float_tensor
 
 
 class ConvertedOutput(NamedTuple):
@@ -156,6 +156,14 @@ def _output_view(right: Value, converted: Trace, value: ir.Value, *, moved: bool
     It may have another layout only if an input has too, which `moved` says. Otherwise a Transpose is missing.
     """
     dtype = value.dtype.numpy() if value.dtype else None
+    if (
+        isinstance(right, list)
+        and right
+        and is_float_tensor(right[0])
+        and dtype is not None
+        and is_float(dtype)
+    ):
+        return View(right[0].dtype, dtype)
     if not isinstance(right, np.ndarray) or dtype is None or not can_hold(dtype, right.dtype):
         return View()
     grid = grid_of(value) if is_float(dtype) else None

@@ -1,7 +1,7 @@
 """Finds the original's constant that each converted one was made from, and tells whether it is a rounding of that."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Origin:
         ):
             return False
         changed = int((np.abs(real - self.right) > _rounding(self.constant, self.right)).sum())
-        return 2 * changed > real.size and gain(self.right, real) is None
+        return 2 * changed > real.size and bool(real.any()) and gain(self.right, real) is None
 
 
 class Estimate(NamedTuple):
@@ -70,10 +70,10 @@ class Estimate(NamedTuple):
 def origins(original: Sequence[Constant], converted: Sequence[Constant]) -> list[Origin]:
     """Pairs each converted constant with the closest of the original's. Only roundings may share one."""
     options = [
-        (_gap(constant, source, arrange), constant, source, arrange)
+        (_gap(constant, source, arrange) * thresholds.TWIN_TIE_FACTOR**rank, constant, source, arrange)
         for constant in converted
         for source in original
-        for arrange in _arrangements(source.stored.shape, constant.stored.shape)
+        for rank, arrange in enumerate(_arrangements(source.stored.shape, constant))
     ]
     found: dict[Constant, Origin] = {}
     for _, constant, source, arrange in sorted(options, key=lambda option: option[0]):
@@ -95,6 +95,8 @@ def estimate(origin: Origin, *, folded_narrow: bool) -> Estimate:
         finite = np.nan_to_num(real, posinf=0, neginf=0)
         size = 2 * (np.abs(finite) + l2(finite) / math.sqrt(real.size)) if folded_narrow else finite
         return Estimate(real, [(_rounding(constant, size), real.shape)])
+    if origin.fault and not real.any():  # its steps say nothing
+        return Estimate(real, fault=origin.fault)
     if origin.right is not None and real.ndim > 1 and (fit := rescaled(constant, origin.right)).fits:
         fault = fault_of_codes(constant, fit.real, fit.real * sum(fit.uncertainties))
         of_factors = [(fit.real * fit.known * each, each.shape) for each in fit.uncertainties]
@@ -144,12 +146,16 @@ def _is_coarser(source: Coded, constant: Constant) -> bool:
     return not isinstance(constant, Coded) or steps_of(source).mean() > steps_of(constant).mean()
 
 
-def _arrangements(source: tuple[int, ...], target: tuple[int, ...]) -> Iterator[Arrange]:
-    """Yields the ways in which converters rearrange a constant: they reshape it, or transpose a matrix."""
-    if math.prod(source) == math.prod(target):
-        yield lambda array: array.reshape(target)
-        if len(source) == 2 and min(source) > 1:
-            yield lambda array: array.T.reshape(target)
+def _arrangements(source: tuple[int, ...], constant: Constant) -> list[Arrange]:
+    """Returns the ways in which converters rearrange a constant, the usual one first: a reshape, or a transpose."""
+    target = constant.stored.shape
+    if math.prod(source) != math.prod(target):
+        return []
+    ways: list[Arrange] = [lambda array: array.reshape(target)]
+    if len(source) == 2 and min(source) > 1:
+        ways.append(lambda array: array.T.reshape(target))
+    is_packed = any(reader.op_type == "MatMulNBits" for reader in constant.value.consumers())
+    return ways[::-1] if is_packed else ways
 
 
 def _rearranged(array: Array, arrange: Arrange, source: Constant) -> Array:

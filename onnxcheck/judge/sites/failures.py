@@ -49,7 +49,12 @@ def another_function(alignment: Alignment, site: Site, sameness: Sameness) -> Ju
     seen = symptom("value", f"it is another function: its result differs even if no step rounds{extent}")
     causes = sameness.faults or [change.description for change in changes(alignment, site)]
     judgement = failed_with(structs.replace(seen, relative_error=gap), causes)
-    return replace(judgement, cause=judgement.cause or sameness.hint, whatever_the_type=True)
+    return replace(
+        judgement,
+        cause=judgement.cause or sameness.hint,
+        whatever_the_type=True,
+        in_a_constant=bool(sameness.faults),
+    )
 
 
 def swapped_branches() -> Judgement:

@@ -129,13 +129,17 @@ def _errors_of_steps(alignment: Alignment, site: Site) -> Iterator[float]:
 
     The second costs a run. The result's own steps come after every node, and do not grow.
     """
-    noises, last = dict(_noises(alignment, site)), site.converted.nodes[-1]
+    noises = dict(_noises(alignment, site))
     yield math.hypot(*noises.values())
-    codes = last.inputs[0] if last.op_type == "DequantizeLinear" else site.converted.outputs[0]
-    of_result = noises.pop(codes, 0.0)
+    of_result = noises.pop(_codes_of_result(site), 0.0)
     inner = math.hypot(*noises.values())
     if inner:
         yield math.hypot(of_result, amplified(alignment, site, inner))
+
+
+def _codes_of_result(site: Site) -> ir.Value | None:
+    last = site.converted.nodes[-1]
+    return last.inputs[0] if last.op_type == "DequantizeLinear" else site.converted.outputs[0]
 
 
 def _noises(alignment: Alignment, site: Site) -> Iterator[tuple[ir.Value | None, float]]:
@@ -148,6 +152,8 @@ def _noises(alignment: Alignment, site: Site) -> Iterator[tuple[ir.Value | None,
         if data.size > 1:
             shows_activations |= value in trace
             yield value, STEP_NOISE / max(float(_thinned(data).std()), STEP_NOISE)
+        elif site.view.grid and value is _codes_of_result(site):
+            yield value, STEP_NOISE / max(abs(float(data.sum()) - site.view.grid.zero), STEP_NOISE)
     if not shows_activations:  # a fused op may quantise its input inside
         for value, data in alignment.inputs(site).items():
             rms = _rms(data) if _has_floats(data) else 0

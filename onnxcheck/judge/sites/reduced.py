@@ -42,12 +42,18 @@ def in_narrow_float(alignment: Alignment, site: Site, policy: Policy, *, is_same
     return replace(judgement, notes=())  # they would say that a narrow type is less accurate
 
 
-def quantized(alignment: Alignment, site: Site, fits: Sequence[Fit]) -> Judgement:
+def quantized(
+    alignment: Alignment, site: Site, policy: Policy, fits: Sequence[Fit], *, is_same: bool
+) -> Judgement:
     """Holds a site to what its quantisation steps explain, and its ranges to the values that they get."""
     too_much_clipping = max(thresholds.CLIPPING_MAX_ERROR, thresholds.CLIPPING_MIN_SHARE * site.error)
     for fit in fits:
         if fit.clipping_error > too_much_clipping:
             return Judgement.failed(off_by(site, f"with {fit.clipped:.1%} of the values clipped"), str(fit))
+    if is_same and np.size(alignment.results(site)[0]) < thresholds.PATTERN_MIN_ELEMENTS:
+        # So few results say nothing of the spread of their codes, and one near zero has any relative error.
+        judgement = by_own_bounds(alignment, site, policy)
+        return judgement if judgement.symptom else Judgement()
     explained = quantization.unexplained_beyond(alignment, site, fits)
     wasteful = next((fit for fit in fits if fit.used and not fit.uses_its_codes), None)
     if wasteful and site.error > thresholds.CLIPPING_MAX_ERROR and explained is None:

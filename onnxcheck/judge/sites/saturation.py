@@ -28,6 +28,8 @@ _INTEGER_OPS = {
     "MatMulIntegerToFloat": (0, 4, 1),
 }
 
+_DYNAMIC_OPS = ("DynamicQuantizeLSTM", "DynamicQuantizeMatMul")  # they quantise their first input themselves
+
 
 class _Product(NamedTuple):
     """A node that multiplies codes, and its operands."""
@@ -48,7 +50,7 @@ def expected_loss(trace: Trace, region: Region) -> float:
 
 def has_integer_kernel(region: Region) -> bool:
     """Tells whether these nodes can saturate as they are written, and not only once they are fused."""
-    return any(node.op_type in _INTEGER_OPS for node in region.nodes)
+    return any(node.op_type in (*_INTEGER_OPS, *_DYNAMIC_OPS) for node in region.nodes)
 
 
 def _products(trace: Trace, node: ir.Node) -> Iterator[_Product]:
@@ -62,12 +64,19 @@ def _products(trace: Trace, node: ir.Node) -> Iterator[_Product]:
         weights = dequantizers[1].inputs[0]
     elif node.op_type in _INTEGER_OPS:
         activations, zero, weights = (inputs[place] for place in _INTEGER_OPS[node.op_type])
+    elif node.op_type in _DYNAMIC_OPS:
+        activations, zero, weights = inputs[0], None, inputs[1]
     else:
         return
     if not (activations and weights and trace.graph.is_fixed(weights) and trace[weights].dtype == np.int8):
         return
     codes, zero_point = trace[activations], float(trace[zero].mean()) if zero else 0.0
-    if codes.dtype == np.uint8:
+    if node.op_type in _DYNAMIC_OPS:
+        low, high = float(codes.min(initial=0)), float(codes.max(initial=0))
+        step = (high - low) / _TOP_CODE
+        if 0 < step < math.inf:
+            yield _Product(node, np.rint((codes - low) / step), -low / step, trace[weights])
+    elif codes.dtype == np.uint8:
         yield _Product(node, codes, zero_point, trace[weights])
     elif codes.dtype == np.int8 and is_fused:  # the optimiser shifts them to uint8
         shift = -np.iinfo(np.int8).min

@@ -163,7 +163,7 @@ def _at_reduced_precision(
     if site.narrowed.is_quantized:
         if is_same and not may_be_float(site.original.outputs[0]):  # a share of unequal elements has no steps
             return Judgement()
-        return reduced.quantized(alignment, site, fits)
+        return reduced.quantized(alignment, site, policy, fits, is_same=is_same)
     return reduced.in_narrow_float(alignment, site, policy, is_same=is_same)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxcheck import thresholds
 from onnxcheck.align.constants import Coded
+from onnxcheck.align.narrowing import EIGHT_BIT_UNIT
 from onnxcheck.numerics.distance import l2
 from onnxcheck.numerics.dtypes import Array, is_float
 from onnxcheck.numerics.precision import format_of, unit_roundoff
@@ -46,6 +47,8 @@ def fault_of_codes(coded: Coded, right: Array, own_step: Array | float = 0.0) ->
 
     `own_step` is that of `right`, if it was quantised itself.
     """
+    if blank := _blank(coded, right):
+        return blank
     width = _code_width(coded)
     excess = (coded.real - right) / coded.step
     errors = np.where(coded.real == right, 0, excess / width)
@@ -108,6 +111,16 @@ def rescaled(coded: Coded, right: Array) -> Rescaled:
 def steps_of(coded: Coded) -> Array:
     """Returns the distance from each number to the next that the constant can hold."""
     return np.asarray(np.abs(coded.step) * _code_width(coded))
+
+
+def _blank(coded: Coded, right: Array) -> str:
+    """Looks for numbers that share a scale and have all become zero. Quantisers then make up a huge step."""
+    if coded.stored.itemsize > 2 or right.size < thresholds.CORRECTION_MIN_ELEMENTS:
+        return ""  # a bias has the scale of its product, and may round to zero
+    largest = np.abs(coded.by_scale(right)).max(-1)
+    blank = ~coded.by_scale(coded.centred).any(-1) & (largest > EIGHT_BIT_UNIT * largest.max())
+    blank &= np.abs(coded.by_scale(coded.step)).max(-1) > largest.max()
+    return f"is zero{'' if blank.all() else _place(blank)}" if blank.any() else ""
 
 
 def _pattern(coded: Coded, inner: _Errors) -> str:
