@@ -118,21 +118,19 @@ def test_a_wrong_site_is_not_harmless_because_others_err_more(monkeypatch):
     assert not [note for note in report.notes if note.kind == "harmless"]
 
 
-def test_a_wrong_site_that_no_output_shows_is_harmless():
+def test_a_cost_that_no_output_shows_is_harmless_and_another_function_is_not():
     def ending_in_a_sign(factor):
         body = "h = Cast <to = 10> (x) m = Mul (h, w) y = Sign (m)"
         proto = model("(float[64] x) => (float16[64] y)", body)
-        proto.graph.initializer.append(numpy_helper.from_array(np.float16([3 * factor]), "w"))
+        proto.graph.initializer.append(numpy_helper.from_array(np.float16([factor]), "w"))
         return proto
 
     original = model(
-        "(float[64] x) => (float[64] y)", "m = Mul (x, w) y = Sign (m)", constants="float[1] w = {3}"
+        "(float[64] x) => (float[64] y)", "m = Mul (x, w) y = Sign (m)", constants="float[1] w = {11000}"
     )
-    report = onnxcheck.compare(original, ending_in_a_sign(1.1))
-    assert (report.verdict, [(note.kind, note.nodes) for note in report.notes]) == (
-        "pass",
-        [("harmless", ["m"])],
-    )
+    clamped = onnxcheck.compare(original, ending_in_a_sign(10000))
+    assert (clamped.verdict, [(x.kind, x.nodes) for x in clamped.notes]) == ("pass", [("harmless", ["m"])])
+    assert [x.nodes for x in onnxcheck.compare(original, ending_in_a_sign(12000)).findings] == [["m"]]
 
 
 @both_jobs
