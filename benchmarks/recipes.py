@@ -110,6 +110,7 @@ _PRODUCTS = {"op_types_to_quantize": ["MatMul"], "extra_options": {"MatMulConstB
 
 #: The first of each type and model is the one in which faults are planted. None saturates on any CPU.
 RECIPES = [
+    Recipe("float32", "minilm", "opset 17", at_opset(17, lambda source, target, samples: None)),
     *(
         Recipe("float32", name, "ONNX Runtime's optimiser", converters.optimized)
         for name in ("minilm", "resnet")

@@ -11,7 +11,10 @@ from helpers import model, run_plain
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
-from onnxruntime.quantization.matmul_nbits_quantizer import HQQWeightOnlyQuantConfig, MatMulNBitsQuantizer
+from onnxruntime.quantization.matmul_nbits_quantizer import (
+    KQuantWeightOnlyQuantConfig,
+    MatMulNBitsQuantizer,
+)
 
 import onnxcheck
 from onnxcheck.report import terminal
@@ -126,10 +129,9 @@ def test_a_wrong_scale_is_found_in_weights_that_the_oracle_cannot_read():
     assert only_finding(network(), damaged).nodes == ["second"]
 
 
-def test_a_quantiser_that_searches_for_its_zero_points_passes():
-    pytest.importorskip("torch")
-    converted = four_bits(network(), algo_config=HQQWeightOnlyQuantConfig(block_size=32))
-    assert_same_model(network(), converted, SAMPLES[0])
+def test_a_quantiser_may_search_for_its_scales(tmp_path):
+    onnx.save(network(), source := tmp_path / "source.onnx")
+    assert_same_model(source, four_bits(str(source), algo_config=KQuantWeightOnlyQuantConfig()), SAMPLES[0])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
