@@ -1,6 +1,5 @@
 """Builds the parts that the reports and the error messages of the jobs have in common."""
 
-import math
 import platform
 import time
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from onnxcheck.backends.pair import Pair
 from onnxcheck.findings import Finding, OutputError, Report
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.ledger import Ledger
+from onnxcheck.numerics.distance import finite_or_none
 
 
 def model_report(
@@ -51,7 +51,7 @@ class EndToEnd:
         """Returns the errors as the report lists them."""
         results = []
         for output, error in self.errors.items():
-            finite = error if math.isfinite(error) else None
+            finite = finite_or_none(error)
             if output in self._exact:
                 results.append(OutputError(output=output, relative_error=None, unequal_share=finite))
             else:

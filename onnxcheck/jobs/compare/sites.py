@@ -109,7 +109,8 @@ def _after_another_function(
 def _steered_by(trace: Trace, value: ir.Value) -> list[ir.Value]:
     """Returns what depends on a tensor without reading it: the results of its loop, and the branch that it picks."""
     nodes = [node for branch in trace.branches.values() if branch.condition is value for node in branch.nodes]
-    nodes += [loop for node, loop in trace.graph.loops.items() if node is value.producer()]
+    if (producer := value.producer()) and producer in trace.graph.loops:
+        nodes.append(trace.graph.loops[producer])
     return [result for node in nodes for result in node.outputs]
 
 
