@@ -449,6 +449,60 @@ SUM_SAME_SIGN_SHARE = 0.85
 # Tuned.
 SUM_REPEATED_SHARE = 0.25
 
+# --- The search for inputs: search/
+
+# A trial's tensors may take this many bytes together, as far as their shapes can be foreseen.
+# Tuned: a six-layer encoder at its longest sequence just fits.
+SEARCH_MAX_BYTES = 1 << 30
+
+# A trial is judged node by node if the outputs part this many times as far as on the sample that it came from.
+# Tuned.
+SEARCH_GAP_FACTOR = 4.0
+
+# ... and by more than this.
+# Derived: the smallest factor that the judges find in float32.
+SEARCH_MIN_GAP = 1e-5
+
+# The search starts from at most this many samples and trials that open a branch.
+# Tuned.
+SEARCH_MAX_STARTS = 12
+
+# A value is on one side of a bound if it is beyond it by this share of the bound.
+# Derived: 16 steps of an 8-bit code, so that no narrow type hides which side it is on.
+EDGE_MARGIN = 2.0**-4
+
+# A constant that is added counts as an epsilon up to this size.
+# Tuned: frameworks use 1e-3 at most.
+EPSILON_MAX = 1e-2
+
+# A ladder of scales or shifts is left once a rung is this many times as far from the aim as the one before.
+# Tuned.
+RECEDING_FACTOR = 2.0
+
+# An element follows an input's if their correlation over eight runs is within this of 1.
+# Derived: float16 rounding gives 1e-6, and of a million unrelated pairs one in ten million comes this close.
+TRACING_MAX_MISFIT = 1e-5
+
+# At most this many elements are set to a value that an aim needs.
+# Tuned.
+PLANTED_ELEMENTS = 16
+
+# A trial for a tree ensemble has at most this many rows,
+# Tuned.
+TREE_TRIAL_ROWS = 4096
+
+# and this many features in all.
+# Tuned.
+TREE_TRIAL_ELEMENTS = 1 << 21
+
+# An ensemble gets at most this many trials,
+# Tuned.
+TREE_TRIALS = 8
+
+# or this many if the number of rows is fixed.
+# Tuned.
+TREE_TRIALS_OF_FIXED_SIZE = 2048
+
 # --- Explaining a finding: localize/, jobs/
 
 # A fault is flaky unless it comes back in each of this many runs.

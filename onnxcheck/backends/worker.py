@@ -30,6 +30,7 @@ class Job:
     whole: bool = False  # load it as users deploy it
     patience: float = 1  # times the timeout
     outputs: int | None = None  # how many the model has
+    size: int = CAPACITY  # the bytes of its weights, if the program is a file
 
 
 class Worker:
@@ -104,9 +105,8 @@ class Worker:
         slot = self._sessions.take(job.key)
         if slot is None:
             program = job.program()
-            slot = self._sessions.new_slot(
-                overhead + (len(program) if isinstance(program, bytes) else CAPACITY)
-            )
+            size = len(program) if isinstance(program, bytes) else job.size
+            slot = self._sessions.new_slot(overhead + size)
             evicted = self._sessions.make_room(slot.size)
             requests.append(["load", slot.number, program, job.whole, self._overrides, evicted])
         self._running = slot

@@ -127,7 +127,7 @@ class _Planner:
             each.require_fit(shapes[each.name], "cannot generate")
         total = sum(math.prod(shapes[each.name]) * each.dtype.itemsize for each in missing)
         require_sample_within_limit(total, f"cannot generate {listed(each.name for each in missing)}")
-        fact, length = partial(rehearsal.fact, outcome=outcome), self._sequence_length(shapes)
+        fact, length = partial(rehearsal.fact, outcome=outcome), sequence_length(self.signature, shapes)
         return [
             (each, shapes[each.name], find_need(each, shapes[each.name], fact, length)) for each in missing
         ]
@@ -165,14 +165,15 @@ class _Planner:
                 raise InputError(f"{label}: {conflict}, which the model's {broken.op_type} cannot take")
         return {dim: size for dim, (size, _) in bound.items()} | self.dims
 
-    def _sequence_length(self, shapes: Mapping[str, Shape]) -> int:
-        """The first dynamic size after a batch axis, or failing that the first fixed one."""
-        sizes = [
-            (isinstance(dim, int), size)
-            for name, each in self.signature.items()
-            for dim, size in zip((each.dims or ())[1:], shapes.get(name, ())[1:], strict=False)
-        ]
-        return min(sizes, key=lambda pair: pair[0], default=(True, 8))[1]
+
+def sequence_length(signature: Mapping[str, Input], shapes: Mapping[str, Shape]) -> int:
+    """Returns the first dynamic size after a batch axis, or failing that the first fixed one."""
+    sizes = [
+        (isinstance(dim, int), size)
+        for name, each in signature.items()
+        for dim, size in zip((each.dims or ())[1:], shapes.get(name, ())[1:], strict=False)
+    ]
+    return min(sizes, key=lambda pair: pair[0], default=(True, 8))[1]
 
 
 def _checked_dims(dims: Mapping[str, int], signature: dict[str, Input]) -> dict[str, int]:

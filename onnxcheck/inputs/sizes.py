@@ -86,7 +86,7 @@ class _Search:
                 sizes[name, axis] = chosen.setdefault(dim or axis, next(unused, pool[0]))
         named = {key: size for key, size in chosen.items() if isinstance(key, str)} | dict(symbols)
         for symbol, slots in self.groups.items():
-            if isinstance(symbol, str) and (total := _total_length(symbol, named)):
+            if isinstance(symbol, str) and (total := total_length(symbol, named)):
                 sizes |= dict.fromkeys(slots, total)
         return sizes
 
@@ -185,7 +185,7 @@ def _numbers_at(node: ir.Node, facts: list[Fact]) -> set[int]:
     return {abs(number) for number in numbers if number}
 
 
-def _total_length(symbol: str, named: Mapping[str, int]) -> int | None:
+def total_length(symbol: str, named: Mapping[str, int]) -> int | None:
     """A decoder's mask covers cached and new tokens. Contrib attention ops hide this from inference."""
     parts = {name: size for name, size in named.items() if "+" not in name and "total" not in name}
     past = [size for name, size in parts.items() if "past" in name]

@@ -1,0 +1,154 @@
+"""Runs a search: it proposes trials, has the scout run them, and hands the few that matter to the job.
+
+From each sample, and from each trial that opens a new branch:
+
+1. Aims are worked back to the inputs (`approach`).
+2. Other sizes (`sizes`), the splits of trees (`splits`), patterns and scales (`patterns`) are tried.
+3. Aims that are left are approached again, from the trial that came closest.
+
+A job judges a trial node by node, which is slow, so it gets only those that meet an aim, are decisive, or on
+which the outputs part much further than on the sample.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Protocol
+
+import numpy as np
+
+from onnxcheck import thresholds
+from onnxcheck.search.aims import Aim
+from onnxcheck.search.approach import Approach
+from onnxcheck.search.patterns import Patterns
+from onnxcheck.search.scout import Scout
+from onnxcheck.search.sizes import Resizer
+from onnxcheck.search.space import InputSpace
+from onnxcheck.search.splits import Splits
+from onnxcheck.search.trial import Trial
+
+_EXPONENTS = (4, 8, 14)  # of the scales that are tried, as powers of two
+
+
+class Job(Protocol):
+    """What a search needs from `check` or `compare`."""
+
+    def aims(self) -> list[Aim]:
+        """Returns what no sample has exercised yet. An aim is the same object from call to call."""
+
+    def has_findings(self) -> bool:
+        """Tells whether a fault is known. Outputs that differ then say nothing new."""
+
+    def confirm(self, trial: Trial, met: Sequence[Aim]) -> bool:
+        """Judges a trial as a further sample, and returns whether that gave a finding or a note."""
+
+    def saw(self, trial: Trial) -> None:
+        """Takes a trial on which the whole models agree."""
+
+
+class Search:
+    """One search. It ends when nothing is left to try, or with the scout's `OutOfTime`."""
+
+    def __init__(self, job: Job, space: InputSpace, scout: Scout, seed: int, *, tries_scales: bool) -> None:
+        self._job, self._space, self._scout = job, space, scout
+        self._rng = np.random.default_rng([seed, 1 << 32])
+        op_types = {node.op_type for side in scout.sides for node in side.loaded.model.graph.all_nodes()}
+        self._patterns = Patterns(space, op_types, self._rng, always=tries_scales)
+        self._resizer = Resizer(space, scout, self._rng)
+        self.splits = Splits(self._resizer)
+        self._starts: list[Trial] = []
+        self._done: set[Aim] = set()  # met by a trial, whatever the job made of it
+        self._closest: dict[Aim, tuple[float, Trial]] = {}
+
+    def run(self, samples: Sequence[Trial]) -> None:
+        """Searches on from these samples, which the job has judged."""
+        self._starts = list(samples)
+        for start in self._starts:  # which grows on the way
+            self._work_back(start, start, self._open_aims())
+            if not self._job.has_findings() or self._open_aims():
+                self._vary(start)
+            for aim, (_, closest) in list(self._closest.items()):
+                if closest is not start and aim in self._open_aims():
+                    self._work_back(closest, start, [aim])
+            self._closest.clear()
+
+    def _open_aims(self) -> list[Aim]:
+        aims = [aim for aim in self._job.aims() if aim not in self._done]
+        return [aim for aim in aims if aim.is_decisive or not self._job.has_findings()]
+
+    def _work_back(self, origin: Trial, start: Trial, aims: Sequence[Aim]) -> None:
+        """Approaches each aim from `origin`: branches first, and the nearest edges before those beyond them."""
+        distances = self._scout.distances(origin, aims)
+        self._done.update(aim for aim in aims if not distances[aim] and not aim.is_decisive)
+        self._note_closest(origin, distances)
+        approach = Approach(self._space, self._scout, aims, self._rng)
+        for aim in sorted(aims, key=lambda aim: (aim.way is None, distances[aim])):
+            if distances[aim] and aim in self._open_aims() and (trial := approach.towards(aim, origin)):
+                self._consider(trial, start)
+
+    def _vary(self, start: Trial) -> None:
+        trials = chain(self._patterns.trials(start), self._resizer.trials(start), self.splits.trials(start))
+        for trial in trials:
+            self._consider(trial, start)
+        for direction in self._patterns.directions():
+            self._try_scales(start, direction)
+
+    def _try_scales(self, start: Trial, direction: int) -> None:
+        """Finds the mildest scale at which the outputs part, and has the job judge that one first."""
+
+        def parts(exponent: int) -> Trial | None:
+            """Returns the trial if its outputs part or it is rejected, and None if all is well."""
+            trial = self._patterns.scaled(start, direction * exponent)
+            return trial if trial and (self._scout.gap(trial) is None or self._stands_out(trial, start)) else None
+
+        fine = 0
+        for exponent in _EXPONENTS:
+            if self._job.has_findings():
+                return
+            if not (extreme := parts(exponent)):
+                fine = exponent
+                continue
+            mildest, bad = extreme, exponent
+            while bad - fine > 1:
+                middle = (fine + bad) // 2
+                trial = parts(middle)
+                fine, bad, mildest = (fine, middle, trial) if trial else (middle, bad, mildest)
+            if self._consider(mildest, start):
+                return
+            # Ops that magnify rounding part the outputs early, and a fault may begin only later.
+            last = self._patterns.scaled(start, direction * _EXPONENTS[-1])
+            for trial in filter(None, dict.fromkeys([extreme, last])):
+                if self._stands_out(trial, mildest):
+                    self._consider(trial, start)
+                    break
+            return
+
+    def _stands_out(self, trial: Trial, usual: Trial) -> bool:
+        """Tells whether the outputs part much further on one trial than on another."""
+        gap, known = self._scout.gap(trial), self._scout.gap(usual)
+        if gap is None or known is None:
+            return False
+        return gap > max(thresholds.SEARCH_MIN_GAP, thresholds.SEARCH_GAP_FACTOR * known)
+
+    def _consider(self, trial: Trial, start: Trial) -> bool:
+        """Hands a trial to the job if it matters, and returns whether that gave a finding or a note."""
+        if self._scout.gap(trial) is None:
+            return False
+        distances = self._scout.distances(trial, self._open_aims())
+        self._note_closest(trial, distances)
+        met = [aim for aim, distance in distances.items() if not distance]
+        self._done.update(met)
+        if any(aim.way for aim in met) and len(self._starts) < thresholds.SEARCH_MAX_STARTS:
+            self._starts.append(trial)
+        decisive = [aim for aim in met if aim.is_decisive]
+        is_suspect = not self._job.has_findings() and (trial.is_decisive or self._stands_out(trial, start))
+        if decisive or is_suspect:
+            return self._job.confirm(trial, decisive)
+        if self._scout.gap(trial) != math.inf:
+            self._job.saw(trial)
+        return False
+
+    def _note_closest(self, trial: Trial, distances: dict[Aim, float]) -> None:
+        for aim, distance in distances.items():
+            if distance < self._closest.get(aim, (math.inf, trial))[0]:
+                self._closest[aim] = distance, trial

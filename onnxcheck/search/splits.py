@@ -1,0 +1,160 @@
+"""Proposes rows that reach each split of a tree ensemble, and lie below it, on it and above it, or are missing."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcheck import thresholds
+from onnxcheck.graph.region import name_of
+from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.oracle.evaluate import InvalidInputs
+from onnxcheck.oracle.forest import Forest, Mode, is_tree_op
+from onnxcheck.search.scout import Scout
+from onnxcheck.search.sizes import Resizer
+from onnxcheck.search.tracing import Source, trace
+from onnxcheck.search.trial import Strain, Trial
+
+_CLEARANCE = 2.0**-10  # from the splits on the way, relative to their size, so that no rounding crosses one
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """The trees of one node, and the tensor that they read."""
+
+    side: int
+    tensor: str
+    forest: Forest
+
+
+def ensembles(scout: Scout) -> list[Ensemble]:
+    """Returns the tree ensembles of each model."""
+    found = []
+    for side, model in enumerate(dict.fromkeys(side.loaded.model for side in scout.sides)):
+        for node in filter(is_tree_op, model.graph.all_nodes()):
+            with suppress(InvalidInputs):
+                found += [Ensemble(side, name_of(x), Forest.of(node)) for x in node.inputs[:1] if x]
+    return found
+
+
+class Splits:
+    """Makes the trials for the tree ensembles of a search. `left_out` counts the splits that got no rows."""
+
+    def __init__(self, resizer: Resizer) -> None:
+        self._resizer, self._scout, self._rng = resizer, resizer.scout, resizer.rng
+        self._ensembles = ensembles(resizer.scout)
+        self.left_out = 0
+
+    def trials(self, start: Trial) -> Iterator[Trial]:
+        """Yields trials for each ensemble. Splits that only one model has come first."""
+        for ensemble in self._ensembles:
+            others = [each.forest for each in self._ensembles if each.side != ensemble.side]
+            is_own = _own_splits(ensemble.forest, others)
+            is_split = ensemble.forest.mode != Mode.LEAF
+            shared = np.flatnonzero(is_split & ~is_own) if ensemble.side == 0 else np.zeros(0, int)
+            splits = np.concatenate([self._rng.permutation(x) for x in (np.flatnonzero(is_own), shared)])
+            if splits.size:
+                yield from self._for_splits(start, ensemble, splits)
+
+    def _for_splits(self, start: Trial, ensemble: Ensemble, splits: Array) -> Iterator[Trial]:
+        def observe(trial: Trial) -> Array | None:
+            return self._scout.tensors(trial, ensemble.side, [ensemble.tensor]).get(ensemble.tensor)
+
+        features = observe(start)
+        if features is None:
+            return
+        width = features.shape[-1]
+        sources = trace(self._resizer.space, start, observe, range(width), self._rng)
+        if not sources:
+            self.left_out += splits.size
+            return
+        nodes, values = _cases(ensemble.forest, splits, features.dtype)
+        batch = self._batch(start, sources, min(nodes.size, thresholds.TREE_TRIAL_ELEMENTS // width))
+        rows = max((observe(batch) if batch is not start else features).size // width, 1)  # type: ignore[union-attr]
+        most = rows * (thresholds.TREE_TRIALS if batch is not start else thresholds.TREE_TRIALS_OF_FIXED_SIZE)
+        self.left_out += np.unique(nodes[most:]).size
+        for first in range(0, min(nodes.size, most), rows):
+            chosen = np.resize(np.arange(first, min(first + rows, nodes.size)), rows)
+            wanted = _rows(ensemble.forest, nodes[chosen], values[chosen], width, self._rng)
+            inputs = {name: batch.feeds[name].copy() for name in {x.input for x in sources.values()}}
+            for feature, source in sources.items():
+                column = inputs[source.input].reshape(rows, -1)[:, source.index]
+                column[:] = source.giving(wanted[:, feature], column.dtype)
+            step = "values at the splits of the trees"
+            yield batch.changed(inputs, step, Strain.EXAGGERATED, is_decisive=batch is not start or not first)
+
+    def _batch(self, start: Trial, sources: dict[int, Source], rows: int) -> Trial:
+        """Returns a trial with this many rows, if the model leaves their number open."""
+        slots = {(source.input, 0) for source in sources.values()}
+        axes = [axis for axis in self._resizer.space.axes(start.feeds) if slots.intersection(axis.slots)]
+        rows = min(rows, thresholds.TREE_TRIAL_ROWS)
+        larger = self._resizer.with_sizes(start, dict.fromkeys(axes, rows))
+        return larger if larger and self._scout.gap(larger) is not None else start
+
+
+def _own_splits(forest: Forest, others: Sequence[Forest]) -> Array:
+    """Marks the splits that no other forest has, with the same question and the same votes at its leaves."""
+
+    def keys(each: Forest) -> list[tuple[float, ...]]:
+        votes = np.bincount(each.votes.node, each.votes.weight * (1 + each.votes.target), each.mode.size)
+        sets = np.zeros(each.mode.size)
+        sets[list(each.members)] = [np.sqrt(np.abs(x) + 1).sum() for x in each.members.values()]
+        questions = each.mode, each.feature, each.threshold, each.missing_goes_true, sets
+        return list(zip(*questions, votes[each.true_child], votes[each.false_child], strict=True))
+
+    known = {key for other in others for key in keys(other)}
+    is_new = np.array([key not in known for key in keys(forest)]) if others else False
+    return np.asarray((forest.mode != Mode.LEAF) & is_new)
+
+
+def _cases(forest: Forest, splits: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Returns splits, each as often as it has values to try, and those values."""
+    limits = [forest.members.get(split, forest.threshold[split : split + 1]) for split in splits.tolist()]
+    nodes, on = np.repeat(splits, [x.size for x in limits]), np.concatenate(limits)
+    if is_float(dtype):
+        with np.errstate(over="ignore"):
+            near = on.astype(dtype)
+        values = [np.nextafter(near, dtype.type(-math.inf)), near, np.nextafter(near, dtype.type(math.inf))]
+        values += [np.full(on.size, math.nan)] if forest.missing_goes_true.any() else []
+    else:
+        values = [np.ceil(on) - 1, np.floor(on), np.floor(on) + 1]
+    return np.repeat(nodes, len(values)), np.stack(values, axis=1).astype(np.float64).ravel()
+
+
+def _rows(forest: Forest, nodes: Array, values: Array, width: int, rng: np.random.Generator) -> Array:
+    """Returns for each node a row that reaches it, and has that value in its feature."""
+    is_split = (forest.mode != Mode.LEAF) & np.isfinite(forest.threshold) & (forest.feature < width)
+    parent = np.full(forest.mode.size, -1)
+    for children in (forest.false_child, forest.true_child):
+        parent[children[forest.mode != Mode.LEAF]] = np.flatnonzero(forest.mode != Mode.LEAF)
+
+    low, high = (np.full((nodes.size, width), end) for end in (-math.inf, math.inf))
+    rows, children = np.arange(nodes.size), nodes
+    for _ in range(forest.mode.size):
+        rows, children = rows[parent[children] >= 0], children[parent[children] >= 0]
+        if not rows.size:
+            break
+        above, is_true = parent[children], forest.true_child[parent[children]] == children
+        mode, place = forest.mode[above], (rows, forest.feature[above] % width)
+        limit = np.array([rng.choice(forest.members[x]) if len(forest.members.get(x, ())) else 0 for x in above])
+        limit = np.where(mode == Mode.BRANCH_MEMBER, limit, forest.threshold[above])
+        is_on = np.where(is_true, np.isin(mode, (Mode.BRANCH_EQ, Mode.BRANCH_MEMBER)), mode == Mode.BRANCH_NEQ)
+        is_ordered = mode < Mode.BRANCH_EQ
+        is_below = is_ordered & (is_true == (mode <= Mode.BRANCH_LT))
+        high[place] = np.where(is_below | is_on, np.minimum(high[place], limit), high[place])
+        low[place] = np.where((is_ordered & ~is_below) | is_on, np.maximum(low[place], limit), low[place])
+        children = above
+
+    # Where the way leaves a choice, values are drawn near the feature's own splits, which varies the other trees.
+    drawn = rng.standard_normal((nodes.size, width))
+    for feature in np.unique(forest.feature[is_split]):
+        own = forest.threshold[is_split & (forest.feature == feature)]
+        drawn[:, feature] = rng.choice(own, nodes.size) + drawn[:, feature] * (own.std() or 1) / 8
+    with np.errstate(invalid="ignore"):
+        size = np.maximum(*(np.abs(np.nan_to_num(x, posinf=0, neginf=0)) for x in (low, high)))
+        clearance = np.fmin((size + _CLEARANCE) * _CLEARANCE, (high - low) / 2)
+        result = np.nan_to_num(np.clip(drawn, low + clearance, high - clearance), posinf=0, neginf=0)
+    result[np.arange(nodes.size), forest.feature[nodes] % width] = np.where(np.isinf(values), 0, values)
+    return result
