@@ -24,18 +24,17 @@ def adopt_types(model: ir.Model, source: onnx.ModelProto) -> None:
         info.name: info.type
         for graph in graphs_in(source.graph)
         for info in (*graph.input, *graph.value_info, *graph.output)
-        if info.type.WhichOneof("value") in ("tensor_type", "sequence_type", "optional_type")
+        if info.type.WhichOneof("value") in ("tensor_type", "sequence_type", "optional_type", "map_type")
     }
     signature = {*model.graph.inputs, *model.graph.outputs}
     for value in _values(model):
         if (declared := known.get(value.name or "")) is None:
             continue
-        with suppress(NotImplementedError):  # onnx-ir has no map types
-            if value.type is None:
-                value.type = serde.deserialize_type_proto_for_type(declared)
-            if value.shape is None or value not in signature:
-                shape = serde.deserialize_type_proto_for_shape(declared)
-                value.shape = value.shape if shape is None else shape
+        if value.type is None:
+            value.type = serde.deserialize_type_proto_for_type(declared)
+        if value.shape is None or value not in signature:
+            shape = serde.deserialize_type_proto_for_shape(declared)
+            value.shape = value.shape if shape is None else shape
 
 
 def untyped(model: ir.Model) -> list[ir.Value]:

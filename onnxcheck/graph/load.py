@@ -12,9 +12,9 @@ from onnx_ir.passes.common import InlinePass
 
 from onnxcheck.errors import InputError
 from onnxcheck.files import protect
-from onnxcheck.graph.outline import graphs_in
 from onnxcheck.graph.read import read_model
 from onnxcheck.graph.region import name_of, operands
+from onnxcheck.graph.sparse import densified
 from onnxcheck.graph.weights import bind_weights
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -45,11 +45,9 @@ def load(source: ModelSource) -> Loaded:
             )
             if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
                 raise InputError("it is truncated or not an ONNX model: it lacks a version, graph or opset")
-            if any(graph.sparse_initializer for graph in graphs_in(proto.graph)):
-                raise InputError(
-                    "it has sparse initializers, which onnxcheck does not read; store them dense"
-                )
-            loaded = Loaded(ir.from_proto(proto), label, path.absolute() if path and binary else proto)
+            loaded = Loaded(
+                ir.from_proto(densified(proto)), label, path.absolute() if path and binary else proto
+            )
         data = bind_weights(loaded.model, path)
         if data and not isinstance(loaded.original, Path):
             loaded.original = None

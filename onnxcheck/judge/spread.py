@@ -12,6 +12,7 @@ from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
 from onnxcheck.numerics.distance import distance
 from onnxcheck.numerics.dtypes import Array, is_float, is_float_tensor
+from onnxcheck.numerics.maps import as_tensor
 from onnxcheck.numerics.precision import Precision, unit_roundoff
 
 _PERIOD = 65521  # draws for each tensor, repeated. A prime, so that the noise does not line up with an axis
@@ -68,8 +69,9 @@ def gaps(expected: Value, actual: Value) -> Array:
     One wrong element among many shows only in the second.
     """
     overall = worst = distance(expected, actual)
-    if 0 < overall < np.inf and is_float_tensor(expected):
-        right, got = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (expected, actual))
+    if 0 < overall < np.inf and is_float_tensor(as_tensor(expected)):
+        sides = (as_tensor(x).astype(np.float64) for x in (expected, actual))
+        right, got = (np.nan_to_num(x, posinf=0, neginf=0) for x in sides)
         worst = float(np.abs(got - right).max() / max(np.abs(right).max(), np.abs(got).max()))
     return np.array([overall, worst])
 
@@ -82,8 +84,9 @@ class Divergence:
 
     def __init__(self, baseline: Value, actual: Value, precision: Precision, accepted: float = 0.0) -> None:
         self.baseline, self.gaps = baseline, gaps(baseline, actual)
-        self.is_smooth = is_float_tensor(baseline)
-        unit = unit_roundoff(baseline.dtype, precision) if self.is_smooth else 0.0
+        tensor = as_tensor(baseline)
+        self.is_smooth = is_float_tensor(tensor)
+        unit = unit_roundoff(tensor.dtype, precision) if self.is_smooth else 0.0
         floor = np.clip(
             thresholds.WHOLE_MODEL_AMPLIFICATION * accepted,
             thresholds.WHOLE_MODEL_FLOOR_UNITS * unit,

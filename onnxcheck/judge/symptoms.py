@@ -1,6 +1,7 @@
 """Describes what went wrong as a `Symptom`, in the same words for every job."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,10 @@ from onnxcheck.findings import Side, Symptom
 from onnxcheck.numerics.distance import distance, pairs
 from onnxcheck.numerics.dtypes import Array, is_float, to_onnx
 from onnxcheck.numerics.interval import Interval
+from onnxcheck.numerics.maps import Table, maps_of
 from onnxcheck.numerics.tolerance import Mismatches
+
+_SHOWN_KEYS = 4
 
 
 def of_failure(failure: Failure, side: Side) -> Symptom:
@@ -24,10 +28,15 @@ def of_form(output: str, right: object, got: object, side: Side) -> Symptom | No
 
     `right` is a value, or the oracle's intervals for one. It is only "the other side's" if `side` is unknown.
     """
+    against = "against" if side == "unknown" else "and should be"
+    if isinstance(right, Table):
+        right = maps_of(right.keys, right.cells.value)
     if isinstance(right, list) and isinstance(got, list) and len(right) == len(got):
         symptoms = (of_form(output, *items, side) for items in zip(right, got, strict=True))
         return next(filter(None, symptoms), None)
-    against = "against" if side == "unknown" else "and should be"
+    if isinstance(right, dict) and isinstance(got, dict) and right.keys() != got.keys():
+        message = f"the keys are {_keys(got, right)}, {against} {_keys(right, got)}"
+        return Symptom(kind="shape", wrong_side=side, message=message, output=output)
     if (
         isinstance(right, Interval | np.ndarray)
         and isinstance(got, np.ndarray)
@@ -35,8 +44,7 @@ def of_form(output: str, right: object, got: object, side: Side) -> Symptom | No
     ):
         message = f"the type is {got.dtype}, {against} {right.dtype}"
         return Symptom(kind="dtype", wrong_side=side, message=message, output=output)
-    other_keys = isinstance(right, dict) and isinstance(got, dict) and right.keys() != got.keys()
-    if other_keys or _outline(right) != _outline(got):
+    if _outline(right) != _outline(got):
         message = f"the shape is {_outline(got)}, {against} {_outline(right)}"
         return Symptom(kind="shape", wrong_side=side, message=message, output=output)
     return None
@@ -69,6 +77,12 @@ def is_about_a_zero_sign(symptom: Symptom) -> bool:
 
 def _same_type(right: Interval | Array, got: Array) -> bool:
     return right.dtype == got.dtype or to_onnx(right.dtype) == to_onnx(got.dtype)
+
+
+def _keys(one: dict[Any, Any], other: dict[Any, Any]) -> str:
+    """Lists a few keys of a map, first those that the other lacks."""
+    keys = [repr(key) for key in sorted(one, key=other.__contains__)]
+    return f"[{', '.join(keys[:_SHOWN_KEYS])}{', ...' * (len(keys) > _SHOWN_KEYS)}]"
 
 
 def _outline(value: object) -> str:

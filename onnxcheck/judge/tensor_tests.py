@@ -179,7 +179,7 @@ class TensorTests:
     def passes_only_on_wide_bounds(self) -> bool:
         """Tells whether a gross error is within the bounds although no draw of rounding comes near it."""
         right, arithmetic, got = self.right, self._arithmetic, self.got
-        if right.is_exact or arithmetic.open_cases or not arithmetic.fused:
+        if right.is_exact or right.dtype.kind == "O" or arithmetic.open_cases or not arithmetic.fused:
             return False
         values = right.to_array()
         if right.is_float:  # an overflow that the bound foresees is no gross error

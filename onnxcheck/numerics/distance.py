@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.numerics.maps import table_of
 
 _CHUNK = 2**16  # elements at a time, so that temporaries stay in the cache
 
@@ -33,8 +34,8 @@ def zero_flips(expected: Array, actual: Array) -> Array:
 def distance(expected: object, actual: object) -> float:
     """The relative L2 difference of floats, or the share of other elements that differ.
 
-    It is infinite where shapes, types or the places of NaN and infinities differ. For a sequence or a map it
-    is that of the worst tensor.
+    It is infinite where shapes, types or the places of NaN and infinities differ. For a sequence it is that of
+    the worst tensor, and maps count as the one tensor of their table.
     """
     return max((_distance(e, a) for e, a in pairs(expected, actual)), default=0.0)
 
@@ -55,13 +56,11 @@ def _is_inexact(array: Array) -> bool:
 
 def pairs(expected: object, actual: object) -> Iterator[tuple[Array | None, Array | None]]:
     """The tensors of two values, side by side. A pair of None stands for structures that differ."""
-    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+    if (one := table_of(expected)) and (other := table_of(actual)):
+        yield (one.cells, other.cells) if one.keys == other.keys else (None, None)
+    elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
         for items in zip(expected, actual, strict=True):
             yield from pairs(*items)
-    elif isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
-        # Runtimes give a map's float32 values as Python floats.
-        sides = (np.array([side[key] for key in expected]) for side in (expected, actual))
-        yield from pairs(*(side.astype(np.float32) if side.dtype == np.float64 else side for side in sides))
     elif isinstance(expected, np.ndarray | np.generic) and isinstance(actual, np.ndarray | np.generic):
         yield np.asarray(expected), np.asarray(actual)
     elif expected is not None or actual is not None:

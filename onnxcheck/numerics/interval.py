@@ -85,7 +85,7 @@ class Interval:
     @property
     def radius(self) -> Array:
         """How far each element may lie from its value, as float64: 0 for a required NaN or infinity."""
-        if self.lo is self.hi:
+        if self.lo is self.hi or self.dtype.kind == "O":
             return np.zeros(self.shape)
         value = self.value.astype(np.float64, copy=False)
         radius = np.asarray(np.fmax(self.hi - value, value - self.lo))

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from onnxcheck.graph.region import Region, name_of, operands, subgraphs
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
+from onnxcheck.numerics.map_type import MapType
+from onnxcheck.numerics.maps import Table, maps_of, table_of
 from onnxcheck.numerics.precision import format_of
 from onnxcheck.oracle.arithmetic import Arithmetic, current
 from onnxcheck.oracle.bounds import drawn, hull, rounded
@@ -30,7 +32,7 @@ __all__ = [
 ]
 
 Value = Array | list[Any] | dict[Any, Any] | None  # a tensor, a sequence, a map or an empty optional
-Bounded = Interval | list[Any] | None  # the same inside the oracle, which has no maps
+Bounded = Interval | list[Any] | Table[Interval] | None  # the same inside the oracle
 Scope = MutableMapping[ir.Value, Bounded]
 
 
@@ -50,7 +52,7 @@ def evaluate(
     # An output may be an input that no node reads, and a slice of a constant may stand in for it.
     given = {*region.inputs, *region.outputs, *region.constants}
     with arithmetic.assumed():
-        scope: Scope = {value: _given(inputs[name_of(value)]) for value in given if value.name in inputs}
+        scope: Scope = {x: _input(x, inputs[name_of(x)]) for x in given if x.name in inputs}
         scope.update(known)
         return _run(nodes, region.outputs, scope, region.opsets)
 
@@ -65,12 +67,16 @@ def right_values(region: Region, inputs: Mapping[str, Value], *, rough: bool = F
 def to_value(x: Bounded) -> Value:
     if isinstance(x, list):
         return [to_value(item) for item in x]
+    if isinstance(x, Table):
+        return maps_of(x.keys, x.cells.to_array())
     return None if x is None else x.to_array()
 
 
 def tensors_in(value: Any) -> Iterator[Any]:
-    """Yields the tensors of a value, or of nested lists of them."""
-    if isinstance(value, list):
+    """Yields the tensors of a value, or of nested lists of them. Maps count as the one tensor of their table."""
+    if table := value if isinstance(value, Table) else table_of(value):
+        yield table.cells
+    elif isinstance(value, list):
         for item in value:
             yield from tensors_in(item)
     elif value is not None:
@@ -169,6 +175,13 @@ def _constant(tensor: ir.TensorProtocol) -> Bounded:
     return _given(array)
 
 
+def _input(value: ir.Value, data: Value) -> Bounded:
+    """Only the declared type tells whether a map's Python floats stand for float32."""
+    if isinstance(value.type, MapType) and (table := table_of(data, value.type.elem_type.dtype.numpy())):
+        return Table(table.keys, Interval.of(table.cells, verbatim=True))
+    return _given(data)
+
+
 def _given(value: Value) -> Bounded:
     """An input or a constant, as the backend may see it."""
     if isinstance(value, list):
@@ -176,7 +189,7 @@ def _given(value: Value) -> Bounded:
     if value is None:
         return None
     if isinstance(value, dict) or value.dtype.kind == "c":
-        raise NoOracle("the oracle has no maps or complex numbers")
+        raise NoOracle("the oracle has no complex numbers, and takes maps only one at a time")
     arithmetic = current()
     if arithmetic.rough and value.dtype == np.float32:
         return Interval(value, value, value, value.dtype)

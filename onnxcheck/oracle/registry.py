@@ -1,7 +1,7 @@
 """Which function computes which op.
 
-A kernel is a plain function. Inputs are positional: an `Interval`, a list of them for a sequence, or None
-where omitted. Attributes are keyword-only: numbers, `str`, lists, an `Interval` for a tensor, a `Body` for a
+A kernel is a plain function. Inputs are positional: an `Interval`, a list of them for a sequence, a `Table`
+for a map, or None where omitted. Attributes are keyword-only: numbers, `str`, lists, an `Interval` for a tensor, a `Body` for a
 graph. A node with an attribute that the kernel does not name has no oracle. A kernel may also name `opset`
 (the version of its domain) and `outputs` (how many the node has). It returns one result, or a tuple of them.
 """
@@ -9,7 +9,7 @@ graph. A node with an attribute that the kernel does not name has no oracle. A k
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -46,11 +46,15 @@ _KERNELS: dict[tuple[str, str], list[Kernel]] = {}
 
 
 def kernel(
-    *op_types: str, domain: str = "", since: int = 1, like: Callable[..., Any] | None = None
+    *op_types: str,
+    domain: str = "",
+    since: int = 1,
+    like: Callable[..., Any] | None = None,
+    attributes: Iterable[str] = (),
 ) -> Callable[[Function], Function]:
     """Registers a function for these ops, from opset `since` until that of a later registration.
 
-    It also takes the attributes of the kernel `like`, as `**keywords`.
+    It also takes these `attributes` and those of the kernel `like`, as `**keywords`.
     """
 
     def register(function: Function) -> Function:
@@ -61,7 +65,9 @@ def kernel(
         ]
         keywords = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
         for op_type in op_types:
-            _KERNELS.setdefault((domain, op_type), []).append(Kernel(function, since, keywords))
+            _KERNELS.setdefault((domain, op_type), []).append(
+                Kernel(function, since, keywords.union(attributes))
+            )
         return function
 
     return register
