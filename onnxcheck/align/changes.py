@@ -2,32 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx_ir.serde import deserialize_attribute
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import CONVERTERS
-from onnxcheck.align.sameness import draws, same_attribute, same_distribution, same_op
-from onnxcheck.align.trace import Trace
-from onnxcheck.backends.base import Value
-from onnxcheck.numerics.distance import distance, identical, inner
-from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.align.node_changes import Change, describe_difference, fixed_data, node_changes
+from onnxcheck.align.sameness import draws, same_distribution, same_op
+from onnxcheck.graph.meaning import op_of
 
 _SHOWN_OPS = 6
-_SHOWN_ELEMENTS = 4  # a constant of up to this many is shown by value, and a larger one is a weight
-
-
-class Change(NamedTuple):
-    """One difference between the original's nodes and the converted ones."""
-
-    kind: Literal["op", "attribute", "constant", "weight", "operand", "opset"]
-    description: str
 
 
 def changes(alignment: Alignment, site: Site) -> list[Change]:
@@ -49,14 +36,11 @@ def settings_changed(alignment: Alignment, site: Site) -> Iterator[Change]:
     Constants count only where the ops are the same, since a fusion rewrites them.
     """
     before, after = _working_nodes(alignment, site)
-    same_ops = [node.op_type for node in before] == [node.op_type for node in after]
+    same_ops = list(map(op_of, before)) == list(map(op_of, after))
     couples = zip(before, after, strict=True) if same_ops else _couples_by_op(before, after)
+    explained, ignored = _rounding_gap(site) if same_ops else None, ("to", "value") if site.narrowed else ()
     for original, converted in couples:
-        yield from _attributes_changed(
-            alignment, original, converted, ("to", "value") if site.narrowed else ()
-        )
-        if same_ops:
-            yield from _constants_changed(alignment, original, converted, _rounding_gap(site))
+        yield from node_changes(alignment, original, converted, explained, ignored)
 
 
 def dropped(alignment: Alignment, site: Site) -> list[ir.Node]:
@@ -79,21 +63,7 @@ def draw_changed(alignment: Alignment, site: Site) -> list[Change]:
         return [Change("op", f"{original.op_type} became {converted.op_type}")]
     if not draws(original):
         return [Change("op", f"{original.op_type} became random")]
-    return [
-        *_attributes_changed(alignment, original, converted, ("seed", "dtype", "shape")),
-        *_constants_changed(alignment, original, converted, 0),
-    ]
-
-
-def gain(right: Array, got: Array) -> float | None:
-    """Returns the factor between two tensors, if that is nearly all that parts them."""
-    right, got = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (right, got))
-    power = inner(right, right)
-    if not power:
-        return None
-    factor = inner(right, got) / power
-    remainder = distance(factor * right, got) * abs(factor)
-    return factor if remainder < thresholds.FACTOR_MAX_REMAINDER * abs(factor - 1) else None
+    return list(node_changes(alignment, original, converted, 0, ("seed", "dtype", "shape", "input")))
 
 
 def _casts_misdeclared(site: Site) -> Iterator[Change]:
@@ -128,15 +98,15 @@ def _is_left_to_the_range(alignment: Alignment, site: Site, node: ir.Node) -> bo
 
 def _float_op(node: ir.Node) -> str:
     """Returns a node's op, or for one that works on codes, the op that it stands for."""
-    return "Gemm" if node.op_type == "QGemm" else node.op_type.removeprefix("QLinear")
+    return "Gemm" if node.op_type == "QGemm" else op_of(node).removeprefix("QLinear")
 
 
 def _couples_by_op(before: list[ir.Node], after: list[ir.Node]) -> Iterator[tuple[ir.Node, ir.Node]]:
     """Pairs the nodes whose op occurs once on each side. QLinearConv and FusedConv count as Conv."""
-    counts = Counter(node.op_type for node in before)
+    counts = Counter(map(op_of, before))
     for original in before:
-        alike = [node for node in after if node.op_type.endswith(original.op_type)]
-        if len(alike) == counts[original.op_type] == 1:
+        alike = [node for node in after if op_of(node).endswith(op_of(original))]
+        if len(alike) == counts[op_of(original)] == 1:
             yield original, alike[0]
 
 
@@ -170,50 +140,6 @@ def _surroundings_changed(
             yield Change("opset", f"the opset is {now}, and was {was}")
 
 
-def _attributes_changed(
-    alignment: Alignment, original: ir.Node, converted: ir.Node, ignored: tuple[str, ...]
-) -> Iterator[Change]:
-    before, after = (
-        _with_defaults(alignment.original, original),
-        _with_defaults(alignment.converted, converted),
-    )
-    if same_op(original, converted):
-        names = before.keys() | after.keys()
-    else:  # another op has attributes of its own, and its defaults may be unknown
-        names = {*original.attributes, *before.keys() & after.keys()}
-    for name in sorted(names - set(ignored)):
-        was, now = before.get(name), after.get(name)
-        if was and now and (was.type == ir.AttributeType.GRAPH or same_attribute(was, now)):
-            continue
-        if (was and now) or name in original.attributes or name in converted.attributes:
-            yield Change("attribute", f"{original.op_type}'s {name} is {_shown(now)}, and was {_shown(was)}")
-
-
-def _with_defaults(trace: Trace, node: ir.Node) -> dict[str, ir.Attr]:
-    """Returns a node's attributes with their defaults, since optimisers write those out to no effect."""
-    key = node.op_type, trace.graph.opsets[node.domain], node.domain
-    declared = onnx.defs.get_schema(*key).attributes if onnx.defs.has(*key) else {}
-    defaults = {name: x.default_value for name, x in declared.items() if x.default_value.type}
-    return {name: deserialize_attribute(x) for name, x in defaults.items()} | dict(node.attributes)
-
-
-def _constants_changed(
-    alignment: Alignment, original: ir.Node, converted: ir.Node, explained: float
-) -> Iterator[Change]:
-    """Yields the constants that differ by more than the gap `explained`."""
-    for was, now in zip(original.inputs, converted.inputs, strict=False):
-        if not (
-            was and now and alignment.original.graph.is_fixed(was) and alignment.converted.graph.is_fixed(now)
-        ):
-            continue
-        data = alignment.original[was]
-        difference = describe_difference(data, alignment.converted[now], explained)
-        if difference and np.size(data) > _SHOWN_ELEMENTS:
-            yield Change("weight", f"{original.op_type}'s weight {own_name(was)!r} {difference}")
-        elif difference:
-            yield Change("constant", f"{original.op_type}'s constant {difference}")
-
-
 def _rounding_gap(site: Site) -> float:
     """Returns the gap up to which a constant has only changed its type."""
     if site.narrowed.is_quantized:
@@ -238,44 +164,8 @@ def _has_new_constants(
     original, converted = alignment.original, alignment.converted
     before = [x for one in originals if one.op_type == node.op_type for x in one.inputs]
     known = [original[x] for x in before if x and original.graph.is_fixed(x)]
-    own = (converted[x] for x in node.inputs if x and converted.graph.is_fixed(x))
+    own = (data for x in node.inputs if x and (data := fixed_data(converted, x)) is not None)
     return any(all(describe_difference(was, now, explained) for was in known) for now in own)
-
-
-@np.errstate(all="ignore")
-def describe_difference(was: Value, now: Value, explained: float = 0.0) -> str:
-    """Describes how a constant changed, or returns "" if it did not."""
-    if not (isinstance(was, np.ndarray) and isinstance(now, np.ndarray)):
-        return ""
-    now = now.astype(was.dtype) if is_float(was.dtype) and is_float(now.dtype) else now
-    if identical(was, now) or (explained and distance(was, now) <= explained):
-        return ""
-    if max(was.size, now.size) <= _SHOWN_ELEMENTS:
-        return f"is {', '.join(map(str, now.flat))}, and was {', '.join(map(str, was.flat))}"
-    if was.shape != now.shape:
-        return f"has the shape {list(now.shape)}, and had {list(was.shape)}"
-    places = np.argwhere(was != now)
-    if len(places) == 1:
-        index = tuple(places[0].tolist())
-        return f"is {now[index]!s} at {list(index)}, and was {was[index]!s}"
-    factor = gain(was, now) if is_float(was.dtype) else None
-    if factor is not None:
-        return f"is {factor:.6g} times what it was"
-    if was.ndim == 2 and np.array_equal(was.T, now):
-        return "is transposed"
-    extent = f"differs in {len(places):,} of {was.size:,} elements"
-    return f"{extent}, by {distance(was, now):.2g} in relative L2" if is_float(was.dtype) else extent
-
-
-def _shown(attribute: ir.Attr | None) -> str:
-    if attribute is None:
-        return "not set"
-    value = attribute.value
-    if attribute.type == ir.AttributeType.TENSOR:
-        value = attribute.as_tensor().numpy().tolist()
-    if isinstance(value, float):
-        return f"{value:g}"
-    return str(list(value) if isinstance(value, tuple) else value)[:60]
 
 
 def _listed(ops: Counter[str]) -> str:

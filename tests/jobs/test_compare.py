@@ -247,7 +247,7 @@ def test_a_narrowed_float64_model_is_held_to_the_bounds_of_its_new_type(narrow, 
         ),
         ("RandomNormalLike (x)", "RandomUniformLike (x)", "RandomNormalLike became RandomUniformLike"),
         ("Dropout (x, p)", "Dropout (x, p, on)", "Dropout became random"),
-        ("Dropout (x, p, on)", "Dropout (x, q, on)", "Dropout's constant is 0.9, and was 0.5"),
+        ("Dropout (x, p, on)", "Dropout (x, q, on)", "Dropout's constant ratio is 0.9, and was 0.5"),
     ],
 )
 def test_a_random_op_must_keep_its_distribution(before, after, cause):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcheck import thresholds
-from onnxcheck.align.changes import describe_difference, gain
 from onnxcheck.align.constants import Coded, Constant
+from onnxcheck.align.node_changes import describe_difference, gain
 from onnxcheck.judge.sites.weights import fault_of_codes, rescaled, steps_of
 from onnxcheck.numerics.distance import distance, l2
 from onnxcheck.numerics.dtypes import Array

@@ -17,10 +17,10 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
-from onnxcheck.align.changes import gain
 from onnxcheck.align.constants import Coded, Constant, constants_of
 from onnxcheck.align.ideal import IdealSite
 from onnxcheck.align.narrowing import types_in
+from onnxcheck.align.node_changes import gain
 from onnxcheck.align.refine import Answer
 from onnxcheck.graph.region import subgraphs
 from onnxcheck.judge.sites.constants import Estimate, Origin, estimate, origins

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
-from onnxcheck.align.changes import gain
 from onnxcheck.align.narrowing import EIGHT_BIT_UNIT
+from onnxcheck.align.node_changes import gain
 from onnxcheck.align.views import Grid, grid_after
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
