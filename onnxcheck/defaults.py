@@ -4,3 +4,4 @@ CANDIDATE = "cpu"
 REFERENCE = "cpu:opt=none"
 TIMEOUT = 60.0  # seconds, for one region or case
 SHRINK_BUDGET = 60.0  # seconds
+SEARCH_BUDGET = 60.0  # seconds

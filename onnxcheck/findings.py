@@ -144,6 +144,16 @@ class OutputError(Struct, frozen=True, kw_only=True, omit_defaults=True):
     )
 
 
+class SearchResult(Struct, frozen=True, kw_only=True):
+    """What the search for inputs did."""
+
+    trials: int  # sets of inputs that it ran
+    discarded: int  # those of them that the reference rejected
+    judged: int  # those that became samples, and were judged node by node
+    finished: bool  # whether it had nothing left to try
+    seconds: float
+
+
 class Report(Struct, kw_only=True):
     format_version: int = REPORT_VERSION
     job: str = "check"
@@ -163,5 +173,6 @@ class Report(Struct, kw_only=True):
     candidate: str = ""
     samples: int = 1  # those that ran; after an interrupt, those that finished
     generated: list[str] = []  # one line for each generated input
+    search: SearchResult | None = None  # None if it was off
     versions: dict[str, dict[str, str]] = {}  # of "onnxcheck", "reference" and "candidate"
     seconds: float = 0.0

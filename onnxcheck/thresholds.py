@@ -480,7 +480,7 @@ EPSILON_MAX = 1e-2
 RECEDING_FACTOR = 2.0
 
 # An element follows an input's if their correlation over eight runs is within this of 1.
-# Derived: float16 rounding gives 1e-6, and of a million unrelated pairs one in ten million comes this close.
+# Derived: float16 rounding gives 1e-6, and about one unrelated pair in 1e14 comes this close.
 TRACING_MAX_MISFIT = 1e-5
 
 # At most this many elements are set to a value that an aim needs.

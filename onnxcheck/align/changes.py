@@ -30,7 +30,7 @@ def changes(alignment: Alignment, site: Site) -> list[Change]:
     return found
 
 
-def settings_changed(alignment: Alignment, site: Site) -> Iterator[Change]:
+def settings_changed(alignment: Alignment, site: Site, *, with_constants: bool = True) -> Iterator[Change]:
     """Yields the attributes and constants that differ.
 
     Constants count only where the ops are the same, since a fusion rewrites them.
@@ -38,7 +38,8 @@ def settings_changed(alignment: Alignment, site: Site) -> Iterator[Change]:
     before, after = _working_nodes(alignment, site)
     same_ops = list(map(op_of, before)) == list(map(op_of, after))
     couples = zip(before, after, strict=True) if same_ops else _couples_by_op(before, after)
-    explained, ignored = _rounding_gap(site) if same_ops else None, ("to", "value") if site.narrowed else ()
+    explained = _rounding_gap(site) if same_ops and with_constants else None
+    ignored = ("to", "value") if site.narrowed else ()
     for original, converted in couples:
         yield from node_changes(alignment, original, converted, explained, ignored)
 

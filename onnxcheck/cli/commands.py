@@ -25,6 +25,7 @@ def app() -> None:
 @click.argument("model", type=Path)
 @o.backends
 @o.inputs
+@o.search
 @o.selection
 @o.tolerances
 @o.running
@@ -93,6 +94,7 @@ def run(output: Path | None, **options: Any) -> None:
 @o.one("--candidate", "BACKEND", "Runs the converted model.", defaults.REFERENCE)
 @o.one("--reference", "BACKEND", "Runs the original.", defaults.REFERENCE)
 @o.inputs
+@o.search
 @o.many(
     "--map",
     "ORIGINAL=CONVERTED",

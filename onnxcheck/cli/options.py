@@ -75,6 +75,14 @@ inputs = together(
     many("--shape", "INPUT=1x3x224x224", "The shape of an input.", _shapes, "shapes"),
     one("--seed", "N", "For generated inputs.", 0),
 )
+search = together(
+    click.option(
+        "--search/--no-search",
+        default=None,
+        help="Look for inputs that show a fault. Default: on, unless --inputs are given.",
+    ),
+    one("--search-budget", "SECONDS", "For that search.", defaults.SEARCH_BUDGET, float),
+)
 selection = together(
     one("--regions", "auto|node", "Cut where the optimiser cuts, or after every node.", "auto"),
     many("--nodes", "NAME", "Check only regions with this node; * is a wildcard."),

@@ -76,6 +76,23 @@ class Ledger:
             known = self._errors.setdefault(value.producer(), {})
             known[field] = max(known.get(field, 0.0), error)
 
+    def adopt(self, other: "Ledger") -> None:
+        """Takes from the ledger of a searched sample what it proved, and all about nodes that ran only there.
+
+        Its other doubts and notes are about inputs that the user never asked for.
+        """
+        new = other._statuses.keys() - self._statuses.keys()
+        for name, (status, reason) in other._statuses.items():
+            if name in new or status == "fail":
+                self.mark([name], status, reason)
+        self._doubts |= {name: doubt for name, doubt in other._doubts.items() if name in new}
+        self._proved |= other._proved
+        for own, others in ((self._notes, other._notes), (self._vacuous, other._vacuous)):
+            for key, names in others.items():
+                if about_new := [name for name in names if name in new]:
+                    own.setdefault(key, {}).update(dict.fromkeys(about_new))  # type: ignore[arg-type]
+        self._errors = other._errors | self._errors
+
     def has_run(self, name: str) -> bool:
         """Tells whether a node has any status yet."""
         return name in self._statuses

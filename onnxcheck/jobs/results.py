@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from onnxcheck.backends.messages import is_about_an_unknown_op
 from onnxcheck.backends.pair import Pair
-from onnxcheck.findings import Finding, OutputError, Report
+from onnxcheck.findings import Finding, Note, OutputError, Report
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.numerics.distance import finite_or_none
@@ -22,7 +22,7 @@ def model_report(
         verdict=decision.verdict,
         next_steps=decision.next_steps,
         findings=findings,
-        notes=ledger.notes(),
+        notes=[note for note in ledger.notes() if not _is_overtaken(note, findings)],
         nodes=ledger.nodes(findings),
         not_checked=ledger.not_checked(),
         reference=str(pair.reference.spec),
@@ -32,6 +32,12 @@ def model_report(
         versions=versions(pair),
         seconds=seconds_since(started),
     )
+
+
+def _is_overtaken(note: Note, findings: Sequence[Finding]) -> bool:
+    """Tells whether a note calls a change unexercised, and a later sample has shown it to be a fault."""
+    blamed = {name for finding in findings for name in finding.nodes}
+    return note.kind == "unexercised" and bool(note.nodes) and blamed.issuperset(note.nodes)
 
 
 class EndToEnd:

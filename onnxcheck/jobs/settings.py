@@ -33,6 +33,8 @@ class Settings:
     reproducers: StrPath | None = None
     anonymize: bool = False
     shrink_budget: float = defaults.SHRINK_BUDGET
+    search: bool = False
+    search_budget: float = defaults.SEARCH_BUDGET
     accumulated_errors: bool = False
     progress: Progress | None = None
 
@@ -41,6 +43,7 @@ class Settings:
             ("atol", self.atol),
             ("rtol", self.rtol),
             ("shrink-budget", self.shrink_budget),
+            ("search-budget", self.search_budget),
         ):
             if number is not None and not 0 <= number < math.inf:
                 raise InputError(f"--{option} {number}: must be a finite number, 0 or more")

@@ -32,6 +32,8 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
         yield line("generated ", "dim", generated)
     if not verbose and len(report.generated) > 6:
         yield line(f"generated {len(report.generated) - 6} more inputs", "dim")
+    if report.search and report.search.trials:
+        yield line("searched ", "dim", words.search(report.search))
     yield Text()
     for finding in report.findings if verbose else report.findings[:_MOST_FINDINGS]:
         yield from _finding(finding, report, verbose)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
-from onnxcheck.findings import CaseStatus, Finding, Report
+from onnxcheck.findings import CaseStatus, Finding, Report, SearchResult
 
 _EFFECTS = {
     "value": "wrong values",
@@ -121,6 +121,12 @@ def coverage(report: Report) -> str:
     statuses = Counter(node.status for node in report.nodes if node.status != "constant")
     samples = f" on {count(report.samples, 'sample')}" if report.samples > 1 else ""
     return f"{statuses['pass'] + statuses['fail']:,} of {count(statuses.total(), 'node')} checked{samples}"
+
+
+def search(result: SearchResult) -> str:
+    """What the search did."""
+    discarded = f", {result.discarded:,} rejected by the reference" * bool(result.discarded)
+    return f"{count(result.trials, 'more set')} of inputs{discarded}, {result.judged:,} judged node by node"
 
 
 def gaps(report: Report) -> list[str]:

@@ -65,8 +65,8 @@ class _Knob:
 class Approach:
     """Looks for trials that meet aims. Every run is measured against all of `aims`, so that they share runs."""
 
-    def __init__(self, space: InputSpace, scout: Scout, aims: Sequence[Aim], rng: np.random.Generator) -> None:
-        self._space, self._scout, self._aims, self._rng = space, scout, aims, rng
+    def __init__(self, space: InputSpace, scout: Scout, aims: Sequence[Aim]) -> None:
+        self._space, self._scout, self._aims = space, scout, aims
         self._distances = cache(self._measure)
         self._needs = cache(lambda start: space.needs(start.feeds))
 
@@ -129,7 +129,7 @@ class Approach:
             return
         limit = interval.minus if isinstance(interval.minus, np.ndarray) and interval.minus.size == 1 else None
         elements = np.argsort(outside)[: min(thresholds.PLANTED_ELEMENTS, math.ceil(outside.size / 4))].tolist()
-        sources = trace(self._space, start, observe if limit is None else untouched, elements, self._rng)
+        sources = trace(self._space, start, observe if limit is None else untouched, elements)
         for margin in _inside(interval, margins) if sources else ():
             wanted = margin + (0 if limit is None else float(limit.item()))
             inputs = {name: start.feeds[name].copy() for name in {x.input for x in sources.values()}}

@@ -71,6 +71,24 @@ class Faint:
 
 
 @dataclass(frozen=True, eq=False)
+class Altered:
+    """A node's result differs from its input."""
+
+    tensor: str
+    result: str
+
+    @property
+    def tensors(self) -> list[str]:
+        """The names of the tensors that it reads."""
+        return [self.tensor, self.result]
+
+    def distance(self, read: Read) -> float:
+        """Returns 0 or 1, since nothing says how close the node is to having an effect."""
+        before, after = read(self.tensor), read(self.result)
+        return math.inf if before is None or after is None else float(np.array_equal(before, after))
+
+
+@dataclass(frozen=True, eq=False)
 class Joint:
     """Each of several conditions holds, or without `every`, one of them does."""
 
@@ -88,7 +106,7 @@ class Joint:
         return sum(distances) if self.every else min(distances)
 
 
-Condition = Within | Faint | Joint
+Condition = Within | Faint | Altered | Joint
 
 
 def intervals_in(condition: Condition) -> list[Within]:

@@ -49,12 +49,11 @@ class Job(Protocol):
 class Search:
     """One search. It ends when nothing is left to try, or with the scout's `OutOfTime`."""
 
-    def __init__(self, job: Job, space: InputSpace, scout: Scout, seed: int, *, tries_scales: bool) -> None:
+    def __init__(self, job: Job, space: InputSpace, scout: Scout, *, tries_scales: bool) -> None:
         self._job, self._space, self._scout = job, space, scout
-        self._rng = np.random.default_rng([seed, 1 << 32])
         op_types = {node.op_type for side in scout.sides for node in side.loaded.model.graph.all_nodes()}
-        self._patterns = Patterns(space, op_types, self._rng, always=tries_scales)
-        self._resizer = Resizer(space, scout, self._rng)
+        self._patterns = Patterns(space, op_types, always=tries_scales)
+        self._resizer = Resizer(space, scout)
         self.splits = Splits(self._resizer)
         self._starts: list[Trial] = []
         self._done: set[Aim] = set()  # met by a trial, whatever the job made of it
@@ -81,7 +80,7 @@ class Search:
         distances = self._scout.distances(origin, aims)
         self._done.update(aim for aim in aims if not distances[aim] and not aim.is_decisive)
         self._note_closest(origin, distances)
-        approach = Approach(self._space, self._scout, aims, self._rng)
+        approach = Approach(self._space, self._scout, aims)
         for aim in sorted(aims, key=lambda aim: (aim.way is None, distances[aim])):
             if distances[aim] and aim in self._open_aims() and (trial := approach.towards(aim, origin)):
                 self._consider(trial, start)

@@ -31,8 +31,8 @@ _INDEXING = ("Gather", "GatherElements", "GatherND", "OneHot", "Unique", "Scatte
 class Patterns:
     """The patterns for a set of ops. With `always`, as for a narrow type, both scales are tried whatever the ops."""
 
-    def __init__(self, space: InputSpace, op_types: Set[str], rng: np.random.Generator, *, always: bool) -> None:
-        self._space, self._op_types, self._rng, self._always = space, op_types - _UNRELATED, rng, always
+    def __init__(self, space: InputSpace, op_types: Set[str], *, always: bool) -> None:
+        self._space, self._op_types, self._always = space, op_types - _UNRELATED, always
 
     def directions(self) -> list[int]:
         """Returns 1 if large scales are worth trying, and -1 if small ones are."""
@@ -77,7 +77,7 @@ class Patterns:
         return start.changed(inputs, step, strain) if inputs else None
 
     def _with_missing(self, x: Array) -> Array:
-        missing = self._rng.random(x.shape) < 0.25
+        missing = self._space.rng.random(x.shape) < 0.25
         missing[(0,) * (x.ndim - 1)] = True
         return np.where(missing, math.nan, x)
 

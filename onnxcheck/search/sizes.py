@@ -20,7 +20,6 @@ class Resizer:
 
     space: InputSpace
     scout: Scout
-    rng: np.random.Generator
 
     def trials(self, start: Trial) -> Iterator[Trial]:
         """Yields the trials. The first ones give every axis a second size, and are decisive."""
@@ -47,7 +46,7 @@ class Resizer:
     def with_sizes(self, start: Trial, sizes: Sizes, *, is_decisive: bool = False) -> Trial | None:
         """Returns a trial with these sizes, if they are new and the graph's shapes allow them."""
         new = {axis: size for axis, size in sizes.items() if size != axis.size_in(start.feeds)}
-        inputs = self.space.resized(start.feeds, new, self.rng) if new and min(new.values()) > 0 else None
+        inputs = self.space.resized(start.feeds, new) if new and min(new.values()) > 0 else None
         if not inputs:
             return None
         step = ", ".join(f"{axis.name} = {axis.size_in(start.feeds | inputs)}" for axis in new)

@@ -19,6 +19,7 @@ from onnxcheck.numerics.dtypes import Array, is_float_tensor
 
 Feeds = Mapping[str, Value]
 _STEERING_ELEMENTS = 8  # only an input as short as a shape can steer sizes
+_SEARCH_STREAM = 1 << 31  # apart from those of the samples, which are numbered from 0
 _WIDEST_ELEMENT = 4  # bytes, of a tensor of which nothing is known
 
 
@@ -57,9 +58,13 @@ def free_axes(signature: Mapping[str, Input], feeds: Feeds) -> list[Axis]:
 
 
 class InputSpace:
-    """The inputs of one model. The axes in `dims` and the inputs in `shapes` keep their sizes."""
+    """The inputs of one model. The axes in `dims` and the inputs in `shapes` keep their sizes.
 
-    def __init__(self, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, object]) -> None:
+    All that a search draws at random comes from `rng`.
+    """
+
+    def __init__(self, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, object], seed: int) -> None:
+        self.rng = np.random.default_rng([seed, _SEARCH_STREAM])
         self.model, self.signature = model, read_signature(model.graph)
         self._pinned_dims, self._pinned_inputs = set(dims), set(shapes)
         self.refused_for_memory = False  # whether a trial would have been too large
@@ -92,7 +97,7 @@ class InputSpace:
             if need is None or (need.exact is None and need.pattern == "random")
         }
 
-    def resized(self, feeds: Feeds, sizes: Mapping[Axis, int], rng: np.random.Generator) -> dict[str, Value] | None:
+    def resized(self, feeds: Feeds, sizes: Mapping[Axis, int]) -> dict[str, Value] | None:
         """Returns the inputs that change if axes get these sizes, or None if the model cannot take them."""
         before = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
         after = _with_sizes(before, self._with_totals(feeds, sizes))
@@ -106,9 +111,9 @@ class InputSpace:
             if name in kept and (need == old_needs[name] or not self.signature[name].required):
                 continue
             if is_data and need == old_needs[name] and feeds[name].size:
-                changed[name] = _resampled(feeds[name], after[name], rng)
+                changed[name] = _resampled(feeds[name], after[name], self.rng)
             else:
-                changed[name] = generate(self.signature[name], after[name], need, rng)
+                changed[name] = generate(self.signature[name], after[name], need, self.rng)
         return changed
 
     def has_room_for(self, feeds: Feeds, start: Feeds) -> bool:
@@ -119,14 +124,14 @@ class InputSpace:
         shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
         return self._fits(self._rehearse(shapes, feeds), self._rehearse(shapes, start), 1)
 
-    def redrawn(self, feeds: Feeds, rng: np.random.Generator) -> dict[str, Value]:
+    def redrawn(self, feeds: Feeds) -> dict[str, Value]:
         """Returns other values for the numeric inputs that are data: floats near their own, integers anew."""
         changed = {}
         for name, need in self.needs(feeds).items():
             data = feeds[name]
             if data.dtype.hasobject or not data.size or (need and need.exact is not None):
                 continue
-            fresh = generate(self.signature[name], data.shape, need, rng)
+            fresh = generate(self.signature[name], data.shape, need, self.rng)
             if is_float_tensor(data):
                 spread = np.nanstd(data.astype(np.float64)) if need is None and data.size > 1 else 1.0
                 fresh = np.asarray(0.75 * data + 0.25 * (spread or 1.0) * fresh).astype(data.dtype)

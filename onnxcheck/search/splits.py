@@ -43,7 +43,7 @@ class Splits:
     """Makes the trials for the tree ensembles of a search. `left_out` counts the splits that got no rows."""
 
     def __init__(self, resizer: Resizer) -> None:
-        self._resizer, self._scout, self._rng = resizer, resizer.scout, resizer.rng
+        self._resizer, self._scout, self._rng = resizer, resizer.scout, resizer.space.rng
         self._ensembles = ensembles(resizer.scout)
         self.left_out = 0
 
@@ -66,7 +66,7 @@ class Splits:
         if features is None:
             return
         width = features.shape[-1]
-        sources = trace(self._resizer.space, start, observe, range(width), self._rng)
+        sources = trace(self._resizer.space, start, observe, range(width))
         if not sources:
             self.left_out += splits.size
             return

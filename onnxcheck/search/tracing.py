@@ -38,10 +38,9 @@ def trace(
     start: Trial,
     observe: Callable[[Trial], Array | None],
     elements: Sequence[int],
-    rng: np.random.Generator,
 ) -> dict[int, Source]:
     """Returns the sources of those of these flat elements that have one. `observe` computes the tensor."""
-    trials = [start.changed(space.redrawn(start.feeds, rng), "other values") for _ in range(_RUNS)]
+    trials = [start.changed(space.redrawn(start.feeds), "other values") for _ in range(_RUNS)]
     runs = [(trial, data) for trial in trials if (data := observe(trial)) is not None]
     runs = [(trial, data) for trial, data in runs if data.size > max(elements)]
     if len(runs) < _RUNS - 2:

@@ -40,6 +40,8 @@ def check(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     seed: int = 0,
+    search: bool | None = None,
+    search_budget: float = defaults.SEARCH_BUDGET,
     regions: str = "auto",
     nodes: Sequence[str] = (),
     ops: Sequence[str] = (),
@@ -68,6 +70,8 @@ def check(
         custom_ops=custom_ops,
         reproducers=reproducers,
         anonymize=anonymize,
+        search=not inputs if search is None else search,
+        search_budget=search_budget,
         shrink_budget=shrink_budget,
         accumulated_errors=accumulated_errors,
         progress=progress,
@@ -80,12 +84,14 @@ def check(
         from onnxcheck.jobs.check.plan import load_plain, make_plan
         from onnxcheck.jobs.check.runner import CheckRunner
         from onnxcheck.rewriter.divide import NodeSelection
+        from onnxcheck.search.space import InputSpace
 
         pair = Pair(*workers)
         loaded = load_plain(model, settings)
         samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
         plan = make_plan(loaded, pair.candidate, regions, NodeSelection(listed(nodes), listed(ops)))
-        return CheckRunner(loaded, plan, pair, settings).run(samples, started)
+        space = InputSpace(loaded.model, dims or {}, shapes or {}, seed)
+        return CheckRunner(loaded, plan, pair, settings).run(samples, space, started)
 
 
 def rewrite(
@@ -150,6 +156,7 @@ def run(
     from onnxcheck.inputs.samples import gather_samples
     from onnxcheck.jobs.check.plan import stored_plan
     from onnxcheck.jobs.check.runner import CheckRunner
+    from onnxcheck.search.space import InputSpace
 
     started = time.monotonic()
     settings = Settings(
@@ -167,7 +174,7 @@ def run(
     with settings.workers(reference or manifest.reference, candidate or manifest.candidate) as workers:
         samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
         runner = CheckRunner(loaded, stored.plan, Pair(*workers), settings)
-        report = runner.run(samples, started)
+        report = runner.run(samples, InputSpace(loaded.model, {}, {}, seed), started)
     report.job = "run"
     names = [value.name or "" for value in loaded.model.graph.outputs]
     finished = [each.outputs for each in runner.runs if each.outputs]

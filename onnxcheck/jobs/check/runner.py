@@ -5,7 +5,8 @@
 3. Every sample goes through the uncut model (`whole_model`). That needs the regions' results, to know what
    they explain. If an output has moved visibly, inaccurate regions are tried as the cause (`inaccuracy`).
 4. Range coders are checked (`range_coders`), but not downstream of a suspect from stage 1 or 3.
-5. The suspects are shrunk and explained (`suspects`).
+5. If asked for, a search finds further samples, which go through stages 1 and 3 (`searched`).
+6. The suspects are shrunk and explained (`suspects`).
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from pathlib import Path
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError, Interrupted
-from onnxcheck.findings import Finding, Note, Report
+from onnxcheck.findings import Finding, Note, Report, SearchResult
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.inputs.samples import Sample
@@ -27,6 +28,10 @@ from onnxcheck.jobs.check.replay import Replayer
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.jobs.check.suspects import Suspects
 from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage
+from onnxcheck.jobs.check.searched import SearchedCheck
+from onnxcheck.jobs.coverage import Coverage
+from onnxcheck.jobs.searching import search
+from onnxcheck.search.space import InputSpace
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import advice, model_report
 from onnxcheck.jobs.settings import Settings
@@ -48,16 +53,19 @@ class CheckRunner:
         self._suspects = Suspects()
         self._non_finite = NonFiniteWatch(pair.reference)
         self._whole = WholeModelResult()
+        self._search: SearchResult | None = None
         self.runs: list[SampleRun] = []
 
-    def run(self, samples: Sequence[Sample], started: float) -> Report:
+    def run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._note_backends()
+        coverage = Coverage([self._loaded], space)
         try:
             if self._check_regions(samples):
                 self._accumulate()
                 self._check_whole_model()
                 self._check_range_coders()
+                self._go_further(samples, coverage)
             record_hosted_nodes(self._plan, self._ledger, self._whole.fallback)
             findings = self._explain()
         except KeyboardInterrupt:
@@ -135,6 +143,17 @@ class CheckRunner:
             else:
                 self._suspects.add(outcome)
 
+    def _go_further(self, samples: Sequence[Sample], coverage: Coverage) -> None:
+        """Searches for more samples if that is asked for, and records what none has reached."""
+        job = SearchedCheck(
+            self._loaded, self._host, self._pair, self._settings, self._ledger, self._suspects, coverage, self.runs
+        )
+        for sample in samples:
+            coverage.add_sizes(sample.feeds)
+        if self._settings.search:
+            self._search = search(job, samples, coverage, self._ledger, self._settings)
+        coverage.record_in(self._ledger)
+
     def _explain(self) -> list[Finding]:
         settings = self._settings
         if self._suspects:
@@ -167,6 +186,7 @@ class CheckRunner:
             self._ledger.note(note)
         report = model_report(self._ledger, findings, self._pair, samples, ran, started)
         report.model = self._loaded.label
+        report.search = self._search
         report.end_to_end = self._whole.end_to_end.results()
         return report
 

@@ -1,7 +1,7 @@
 """Collects the failing regions of one `check`, and has them explained."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from msgspec.structs import replace
 
@@ -49,6 +49,15 @@ class Suspects:
     def add(self, suspect: Suspect) -> None:
         """Takes a suspect whose inputs, if it has any, will last."""
         self._by_region.setdefault(suspect.region, suspect)
+
+    def adopt(self, other: "Suspects", wanted: Container[Region]) -> None:
+        """Takes those of another collection whose regions are wanted."""
+        for suspect in other._by_region.values():
+            if suspect.region in wanted:
+                self.add(suspect)
+        for key, alike in other._imprecise.items():
+            for region in (region for region in alike if region in wanted):
+                self._imprecise.setdefault(key, {}).setdefault(region, alike[region])
 
     def add_region(
         self,
