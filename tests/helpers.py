@@ -43,6 +43,14 @@ def cli(*arguments, **settings):
     return subprocess.run(command, capture_output=True, text=True, check=False, **settings)
 
 
+def reproduce(folder, *options):
+    """Runs a reproducer's script where onnxcheck cannot be imported."""
+    alone = "import runpy, sys; sys.modules['onnxcheck'] = None; runpy.run_path('reproduce.py', run_name='__main__')"
+    return subprocess.run(
+        [sys.executable, "-c", alone, *options], cwd=folder, capture_output=True, text=True, check=False
+    )
+
+
 def run_plain(source, feeds, *, optimized=False, custom_ops=False):
     options = ort.SessionOptions()
     options.log_severity_level = 4

@@ -48,7 +48,7 @@ def deploy(alignment: Alignment, site: Site, *, ask_oracle: bool) -> Deployment 
     worker, (_, actual) = alignment.converted.runner.worker, alignment.results(site)
     if not is_float_tensor(actual):
         return None
-    region, inputs = _with_quantizers(alignment, site)
+    region, inputs = with_quantizers(alignment, site)
     runner = RegionRunner(worker)
     with as_deployed(worker):
         fused = runner.run(region, inputs.__getitem__)
@@ -71,7 +71,7 @@ def deploy(alignment: Alignment, site: Site, *, ask_oracle: bool) -> Deployment 
     return Deployment(carried_over(fused[0]), actual if written is None else carried_over(written))
 
 
-def _with_quantizers(alignment: Alignment, site: Site) -> tuple[Region, dict[ir.Value, Value]]:
+def with_quantizers(alignment: Alignment, site: Site) -> tuple[Region, dict[ir.Value, Value]]:
     """Returns a site's converted nodes with the quantisers that its inputs come through, and what they read."""
     own = site.converted
     nodes, inputs = list(own.nodes), dict[ir.Value, Value]()

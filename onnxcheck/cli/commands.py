@@ -105,6 +105,7 @@ def run(output: Path | None, **options: Any) -> None:
 @o.one("--max-error", "X", "Fail above this relative L2 error, and find nodes to keep in float.", kind=float)
 @o.tolerances
 @o.running
+@o.reproducers
 @o.reports
 def compare(**options: Any) -> None:
     """Validate a conversion: find what it broke, and rank what it cost."""

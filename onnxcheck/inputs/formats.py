@@ -7,8 +7,8 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import IO
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 import numpy as np
 import onnx
@@ -27,17 +27,30 @@ from onnxcheck.inputs.signature import (
 from onnxcheck.numerics import dtypes
 from onnxcheck.numerics.dtypes import Array
 
+#: The members of an .npz file that hold one of ONNX's messages, by the end of their names. The message has the
+#: input's name.
+PROTO_MEMBERS: dict[str, Any] = {
+    ".tensor.pb": onnx.TensorProto,
+    ".sequence.pb": onnx.SequenceProto,
+    ".map.pb": onnx.MapProto,
+    ".optional.pb": onnx.OptionalProto,
+}
+
 
 def read_npy(path: Path) -> Array:
     with _reading(path, "a .npy file") as file:
         return _array(file, path.stat().st_size, str(path))
 
 
-def read_npz(path: Path) -> dict[str, Array]:
+def read_npz(path: Path) -> dict[str, Any]:
     arrays = {}
     with _reading(path, "a .npz file") as file, zipfile.ZipFile(file) as archive:
         require_sample_within_limit(sum(member.file_size for member in archive.infolist()), str(path))
         for member in archive.infolist():
+            if message := PROTO_MEMBERS.get("".join(PurePosixPath(member.filename).suffixes)):
+                proto = message.FromString(archive.read(member))
+                arrays[proto.name] = _value(proto, path)
+                continue
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as stream:
                 arrays[name] = _array(stream, member.file_size, f"{path}: {name!r}")
@@ -138,7 +151,21 @@ def _tensor(tensor: onnx.TensorProto, path: Path) -> Array:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise ValueError("it keeps its data in another file")
     require_within_limit(tensor.dims, dtypes.from_onnx(tensor.data_type), f"{path}: the tensor")
+    if tensor.data_type == onnx.TensorProto.STRING:  # `to_array` drops the NULs at a string's end
+        return np.array([text.decode() for text in tensor.string_data], object).reshape(tuple(tensor.dims))
     return numpy_helper.to_array(tensor)
+
+
+def _value(proto: Any, path: Path) -> Any:
+    if isinstance(proto, onnx.OptionalProto):
+        fields = [field for field in ("tensor_value", "sequence_value") if proto.HasField(field)]
+        return _value(getattr(proto, fields[0]), path) if fields else None
+    if isinstance(proto, onnx.SequenceProto):
+        return [_value(item, path) for item in (*proto.tensor_values, *proto.map_values)]
+    if isinstance(proto, onnx.MapProto):
+        keys = [*proto.keys, *(key.decode() for key in proto.string_keys)]
+        return {key: item.item() for key, item in zip(keys, _value(proto.values, path), strict=True)}
+    return _tensor(proto, path)
 
 
 def _polygraphy_array(entry: object, subject: str) -> Array:

@@ -4,6 +4,7 @@ import platform
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import converters
 import numpy as np
@@ -65,6 +66,14 @@ def test_saturation_is_one_finding_with_its_cure(quantized, options, tmp_path):
     assert finding.places == [["conv"], ["y"]]
     assert "saturates" in finding.cause
     assert "reduce_range" in finding.cause
+
+
+def test_the_reproducer_of_saturation_runs_a_default_session_on_that_cpu(quantized, tmp_path):
+    candidate = emulated("Haswell", tmp_path)
+    report = onnxcheck.compare(*quantized(U8S8), SAMPLE, candidate=candidate, reproducers=tmp_path / "repro")
+    [finding] = report.findings
+    assert not [remark for remark in finding.remarks if "reproducer" in remark]
+    assert "{'opt': 'all'}" in Path(finding.reproducer, "reproduce.py").read_text()
 
 
 @pytest.mark.parametrize("options", SATURATING.values(), ids=SATURATING)

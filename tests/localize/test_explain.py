@@ -1,12 +1,10 @@
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import DATA, ROOT, live_case, model, real_model, statuses
+from helpers import DATA, ROOT, live_case, model, real_model, reproduce, statuses
 
 import onnxcheck
 from onnxcheck.localize.predicate import Predicate
@@ -17,14 +15,6 @@ FAULTS = sorted(
     if '"culprits": []' not in path.read_text()
 )
 FOURTH_POWER = ROOT / "models" / "layernorm_fourth_power.onnxtxt"
-
-
-def reproduce(folder, *options):
-    """Runs the script where onnxcheck cannot be imported."""
-    alone = "import runpy, sys; sys.modules['onnxcheck'] = None; runpy.run_path('reproduce.py', run_name='__main__')"
-    return subprocess.run(
-        [sys.executable, "-c", alone, *options], cwd=folder, capture_output=True, text=True, check=False
-    )
 
 
 def chain(length):

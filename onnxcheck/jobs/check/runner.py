@@ -30,6 +30,7 @@ from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import advice, model_report
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.witnesses import add_witnesses
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.localize.explain import Explainer
@@ -66,7 +67,9 @@ class CheckRunner:
             raise Interrupted(
                 self._report(self._suspects.findings(None), samples, finished, started)
             ) from None
-        return self._report(findings, samples, len(self.runs), started)
+        report = self._report(findings, samples, len(self.runs), started)
+        add_witnesses(report, samples, self._settings)
+        return report
 
     def _check_regions(self, samples: Sequence[Sample]) -> bool:
         """Returns whether every sample got to the end. Only a finding can excuse one that does not."""

@@ -37,6 +37,7 @@ def compare(
     fail_fast: bool = False,
     timeout: float = defaults.TIMEOUT,
     custom_ops: Sequence[StrPath] = (),
+    reproducers: StrPath | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Says whether a converted model is still the same model, and where it lost accuracy.
@@ -48,7 +49,13 @@ def compare(
     if max_error is not None and not 0 <= max_error < math.inf:
         raise InputError(f"--max-error {max_error}: must be a finite number, 0 or more")
     settings = Settings(
-        atol=atol, rtol=rtol, fail_fast=fail_fast, timeout=timeout, custom_ops=custom_ops, progress=progress
+        atol=atol,
+        rtol=rtol,
+        fail_fast=fail_fast,
+        timeout=timeout,
+        custom_ops=custom_ops,
+        reproducers=reproducers,
+        progress=progress,
     )
     with settings.workers(reference, candidate) as workers:
         from onnxcheck.align.signature import Signature

@@ -24,6 +24,7 @@ from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.accuracy import Accuracy
 from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.reproducers import Reproducers
 from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
@@ -70,10 +71,15 @@ class CompareRunner:
                 self._compare_on(sample, number)
                 self._finished += 1
             self._judge_end_to_end()
+            report = self._report(samples, started)
+            models = self._original, self._converted
+            Reproducers(models, self._signature, self._goal, self._pair, self._settings).write(
+                report, samples
+            )
         except KeyboardInterrupt:
             self._ledger.leave_out(INTERRUPTED)
             raise Interrupted(self._report(samples, started)) from None
-        return self._report(samples, started)
+        return report
 
     def _must_stop(self) -> bool:
         return self._settings.fail_fast and self._results.has_findings()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import structs
 from msgspec.structs import asdict
@@ -177,11 +178,15 @@ class WholeModelStage:
         findings = [everything]
         if suspect.inputs is not None and self.pair.reference.spec != self.pair.candidate.spec:
             self.settings.tell("explaining")
-            findings = Explainer(self.pair, self.policy, self.settings.shrink_budget).explain([suspect])
+            folder = None if self.settings.reproducers is None else Path(self.settings.reproducers)
+            findings = Explainer(self.pair, self.policy, self.settings.shrink_budget, folder).explain(
+                [suspect]
+            )
         # Where shrinking got nowhere, the output says more than a list of all nodes.
         is_located = [bool(x.cause) or len(x.nodes) < len(everything.nodes) for x in findings]
         located = [self._in_original(x) for x, located in zip(findings, is_located, strict=True) if located]
-        return located or [self._at_output(suspect.symptom, sample)]
+        at_output = self._at_output(suspect.symptom, sample)
+        return located or [structs.replace(at_output, reproducer=findings[0].reproducer)]
 
     def _in_original(self, finding: Finding) -> Finding:
         """Renames the nodes of a finding in the converted model to those of the sites that they are in."""

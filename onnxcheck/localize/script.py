@@ -1,0 +1,98 @@
+"""Makes the stand-alone script of a reproducer from templates, and proves that it shows the fault."""
+
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+import numpy as np
+
+from onnxcheck.backends.worker import Worker
+from onnxcheck.findings import Symptom
+from onnxcheck.numerics.dtypes import Array, is_float
+
+FORMAT_VERSION = 1
+_FAULT_MARKER = "FAULT"  # starts the script's last line when it sees a wrong result; part of the format
+_START_UP = 30  # seconds that the script may take before it runs the model
+
+
+def fill(template: str, backends: Sequence[Worker], settings: Mapping[str, object], **code: str) -> str:
+    """Returns a script that can run these backends. `settings` go in as literals, and so stay data."""
+    shared = {
+        "libraries": backends[0].libraries,
+        "timeout": backends[0].timeout + 5,  # it includes importing the runtime
+    }
+    return Template(_template(template)).substitute(
+        {key: repr(value) for key, value in {**shared, **settings}.items()},
+        runners="\n\n".join(map(_template, dict.fromkeys(map(_family, backends)))),
+        helpers=_template("helpers"),
+        format_version=FORMAT_VERSION,
+        **code,
+    )
+
+
+def runner_of(backend: Worker) -> str:
+    """Returns the name of the script's function that runs a model on this backend."""
+    return f"run_{_family(backend).replace('-', '_')}"
+
+
+@np.errstate(all="ignore")
+def worst_element(right: Array, got: Array, symptom: Symptom) -> tuple[tuple[int, ...], float | None] | None:
+    """Returns the index of the element that a script tests, and the error above which it fails.
+
+    That error is None where the element must be exact. There is no element if the shapes or none of the values
+    differ.
+    """
+    if got.shape != right.shape or not got.size:
+        return None
+    errors = _errors(right, got)
+    named = tuple(symptom.worst.index) if symptom.worst else None
+    fits = named is not None and len(named) == got.ndim and all(np.less(named, got.shape))
+    found = named if named and fits and errors[named] else np.unravel_index(np.argmax(errors), got.shape)
+    index = tuple(map(int, found))
+    if not errors[index]:
+        return None
+    if not is_float(right.dtype) or not np.isfinite(right[index]) or got[index] == right[index]:
+        return index, None
+    return index, min(float(errors[index] / 2), sys.float_info.max)
+
+
+def verify(script: Path, backend: Worker, symptom: Symptom) -> str:
+    """Runs a script with the backend's Python. Returns what went wrong, unless it showed the fault."""
+    command = [backend.spec.python or sys.executable, "-B", str(script)]
+    patience = backend.timeout + _START_UP
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=patience, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return "the reproducer did not finish"
+    last_line = "".join(done.stderr.strip().splitlines()[-1:])
+    if not done.returncode:
+        return "the reproducer does not show the fault in a new process"
+    wrong_result = symptom.kind not in ("error", "crash", "timeout")
+    ending = last_line.partition(":")[0]  # the name of an exception, or the script's own marker
+    if ending == ModuleNotFoundError.__name__ or (wrong_result and ending != _FAULT_MARKER):
+        return f"the reproducer could not be verified: {last_line}"
+    return ""
+
+
+def _errors(right: Array, got: Array) -> Array:
+    """Returns each element's error. A NaN on one side has the largest, and a zero's sign the smallest."""
+    if not is_float(right.dtype):
+        return np.asarray(got != right)
+    right, got = right.astype(np.float64), got.astype(np.float64)
+    errors = np.nan_to_num(np.abs(got - right), nan=np.inf, posinf=np.inf)
+    errors = np.where(got == right, (np.signbit(got) != np.signbit(right)) * sys.float_info.min, errors)
+    return np.where(np.isnan(got) & np.isnan(right), 0, errors)
+
+
+def _family(backend: Worker) -> str:
+    name = backend.spec.name
+    return name if name in ("openvino-runtime", "onnx-reference") else "ort" if backend.is_ort else "other"
+
+
+def _template(name: str) -> str:
+    return (files(__package__) / "templates" / f"{name}.txt").read_text()
