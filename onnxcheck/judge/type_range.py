@@ -52,6 +52,16 @@ def range_left_by_site(
     return strained or ("" if sameness.obstacle else site.narrowed.name)
 
 
+def stands_for_whole_model(symptom: Symptom, strain: Strain) -> bool:
+    """Tells whether a fault that only the uncut model shows on a searched sample is a finding.
+
+    Such a run has no exact inputs for each op, so ties and large scales magnify its rounding without bound.
+    """
+    if symptom.kind == "value":
+        return strain is Strain.NONE
+    return symptom.kind != "special" or strain is not Strain.EXAGGERATED
+
+
 def _strained_type(tensors: Iterable[Value], precision: Precision) -> str:
     """Returns the type of the first tensor whose largest element has no square in it, as a variance needs."""
     for data in (x for x in tensors if is_float_tensor(x) and x.size):

@@ -112,7 +112,11 @@ def _comparison(node: ir.Node, wanted: bool) -> Condition:
         either = Within(name, high=-_ABOVE_ZERO, minus=minus), Within(name, low=_ABOVE_ZERO, minus=minus)
         return Joint(either, every=False)
     margin = 0.0 if node.op_type.endswith("Equal") == wanted else _ABOVE_ZERO
-    return Within(name, low=margin, minus=minus) if is_greater == wanted else Within(name, high=-margin, minus=minus)
+    return (
+        Within(name, low=margin, minus=minus)
+        if is_greater == wanted
+        else Within(name, high=-margin, minus=minus)
+    )
 
 
 def _is_boolean(value: ir.Value | None) -> bool:

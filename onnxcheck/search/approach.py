@@ -58,7 +58,11 @@ class _Knob:
             wide.flat[slice(None) if self.element is None else self.element] += step
         wide = wide if is_float_tensor(data) else np.rint(wide)
         result = np.asarray(wide).astype(data.dtype)
-        holds = np.isinf(result).sum() == np.isinf(data).sum() if is_float_tensor(data) else (result == wide).all()
+        holds = (
+            np.isinf(result).sum() == np.isinf(data).sum()
+            if is_float_tensor(data)
+            else (result == wide).all()
+        )
         return result if holds else None
 
 
@@ -104,7 +108,9 @@ class Approach:
         sources, renamed = self._sources[aim.side], self._scout.sides[aim.side].names
         behind = {renamed.get(x, x) for tensor in aim.condition.tensors for x in sources.get(tensor, ())}
         tensors = {name: data for name, data in start.feeds.items() if isinstance(data, np.ndarray)}
-        return [name for name, data in tensors.items() if name in behind and data.size and data.dtype != object]
+        return [
+            name for name, data in tensors.items() if name in behind and data.size and data.dtype != object
+        ]
 
     @cached_property
     def _sources(self) -> list[dict[str, frozenset[str]]]:
@@ -127,8 +133,12 @@ class Approach:
         outside = np.fmax(interval.low - margins, margins - interval.high).ravel()
         if not np.nanmin(outside, initial=math.inf) > 0:
             return
-        limit = interval.minus if isinstance(interval.minus, np.ndarray) and interval.minus.size == 1 else None
-        elements = np.argsort(outside)[: min(thresholds.PLANTED_ELEMENTS, math.ceil(outside.size / 4))].tolist()
+        limit = (
+            interval.minus if isinstance(interval.minus, np.ndarray) and interval.minus.size == 1 else None
+        )
+        elements = np.argsort(outside)[
+            : min(thresholds.PLANTED_ELEMENTS, math.ceil(outside.size / 4))
+        ].tolist()
         sources = trace(self._space, start, observe if limit is None else untouched, elements)
         for margin in _inside(interval, margins) if sources else ():
             wanted = margin + (0 if limit is None else float(limit.item()))
@@ -146,13 +156,15 @@ class Approach:
         floats = [name for name in self._space.free_floats(start.feeds) if name in names]
         short = [name for name in names if start.feeds[name].size <= _MOST_ELEMENTS]
         settings = [x for x in short if x not in floats and start.feeds[x].dtype != bool]
-        groups = [(name,) for name in (*settings, *floats)][:_MOST_INPUTS]
+        groups: list[tuple[str, ...]] = [(name,) for name in (*settings, *floats)][:_MOST_INPUTS]
         groups += [tuple(floats)] if len(floats) > 1 else []
         knobs = [_Knob(group, is_scale) for group, is_scale in product(groups, (True, False))]
         several = [name for name in short if (name,) in groups and start.feeds[name].size > 1]
         return knobs + [_Knob((name,), False, at) for name in several for at in range(start.feeds[name].size)]
 
-    def _line_search(self, aim: Aim, start: Trial, knob: _Knob, distance: float) -> Iterator[tuple[float, float]]:
+    def _line_search(
+        self, aim: Aim, start: Trial, knob: _Knob, distance: float
+    ) -> Iterator[tuple[float, float]]:
         """Yields each ladder's mildest setting that meets the aim, and last the closest, with the distances."""
         known = {knob.rest: distance}
 
@@ -166,7 +178,10 @@ class Approach:
                         middle = (milder + setting) / 2
                         milder, setting = (middle, setting) if at(middle) else (milder, middle)
                     yield setting, 0.0
-                if not known[setting] or known[setting] > thresholds.RECEDING_FACTOR * known[milder] > distance:
+                if (
+                    not known[setting]
+                    or known[setting] > thresholds.RECEDING_FACTOR * known[milder] > distance
+                ):
                     break
         # A narrow target lies between two settings, or on the line through them.
         for _ in range(_SECANT_STEPS * all(known.values())):
@@ -195,7 +210,9 @@ class Approach:
         elif knob.is_scale:
             step = f"{names} times {setting:.4g}"
         else:
-            step = f"{names} moved {'up' if setting > 0 else 'down'} by {abs(setting):.4g} times its usual size"
+            step = (
+                f"{names} moved {'up' if setting > 0 else 'down'} by {abs(setting):.4g} times its usual size"
+            )
         is_whole = all(is_integer(data.dtype) for data in inputs.values())
         trial = start.changed(inputs, step, Strain.NONE if is_whole else Strain.EXAGGERATED)
         return trial if self._space.has_room_for(trial.feeds, start.feeds) else None

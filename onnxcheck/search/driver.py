@@ -15,8 +15,6 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Protocol
 
-import numpy as np
-
 from onnxcheck import thresholds
 from onnxcheck.search.aims import Aim
 from onnxcheck.search.approach import Approach
@@ -98,7 +96,11 @@ class Search:
         def parts(exponent: int) -> Trial | None:
             """Returns the trial if its outputs part or it is rejected, and None if all is well."""
             trial = self._patterns.scaled(start, direction * exponent)
-            return trial if trial and (self._scout.gap(trial) is None or self._stands_out(trial, start)) else None
+            return (
+                trial
+                if trial and (self._scout.gap(trial) is None or self._stands_out(trial, start))
+                else None
+            )
 
         fine = 0
         for exponent in _EXPONENTS:

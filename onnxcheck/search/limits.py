@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxcheck.inputs.rehearsal import Fact, Rehearsal
 from onnxcheck.search.edges import COMPARISONS
+from onnxcheck.search.ranges import operand
 from onnxcheck.search.space import Feeds, steering_facts
 
 Facts = Callable[[ir.Value | None], Fact]
@@ -51,6 +52,12 @@ class Limits:
     def _facts(self, feeds: Feeds) -> Facts:
         outcome = self._rehearsal.run(steering_facts(self._model, feeds))
         return lambda value: self._rehearsal.fact(value, outcome)
+
+
+def has_limit(node: ir.Node) -> bool:
+    """Tells whether a node is a Slice that constants stop short of any length."""
+    settings = (operand(node, 1, "starts"), operand(node, 2, "ends")) if node.op_type == "Slice" else ()
+    return any(x is not None and ((x != 0) & (np.abs(x) < _NO_LIMIT)).any() for x in settings)
 
 
 def _around(size: float, step: float) -> set[int]:

@@ -19,13 +19,36 @@ Change = Callable[[Array], Array]
 # Parts of the names of the ops that each pattern is for, so that fused and quantised forms count too.
 _DIVIDING = ("Norm", "Div", "Reciprocal", "Sqrt", "Log", "Pow", "ReduceL2", "DynamicQuantize", "LRN")
 _GROWING = (
-    *("Exp", "Soft", "Sigmoid", "Tanh", "Gelu", "Erf", "Elu", "Celu", "Selu", "Mish", "Swish", "Sinh", "Cosh"),
+    *(
+        "Exp",
+        "Soft",
+        "Sigmoid",
+        "Tanh",
+        "Gelu",
+        "Erf",
+        "Elu",
+        "Celu",
+        "Selu",
+        "Mish",
+        "Swish",
+        "Sinh",
+        "Cosh",
+    ),
     *("Attention", "RNN", "GRU", "LSTM", "SVM", "LinearClassifier", "Norm"),
 )
 _CHOOSING = ("Max", "Min", "TopK", "Hardmax", "Unique", "Round", "Floor", "Ceil", "Sign", "Mod", *COMPARISONS)
 _ROUTING_NAN = ("Imputer", "IsNaN")
 _UNRELATED = {"BatchNormalization", "Expand"}  # whose names only happen to match
-_INDEXING = ("Gather", "GatherElements", "GatherND", "OneHot", "Unique", "Scatter", "ScatterElements", "ScatterND")
+_INDEXING = (
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "OneHot",
+    "Unique",
+    "Scatter",
+    "ScatterElements",
+    "ScatterND",
+)
 
 
 class Patterns:
@@ -41,7 +64,9 @@ class Patterns:
     def scaled(self, start: Trial, exponent: int) -> Trial | None:
         """Returns a trial whose floats are 2 ** exponent times as large."""
         factor = 2.0**exponent
-        return self._floats(start, lambda x: x * factor, f"values {factor:g} times as large", Strain.EXAGGERATED)
+        return self._floats(
+            start, lambda x: x * factor, f"values {factor:g} times as large", Strain.EXAGGERATED
+        )
 
     def trials(self, start: Trial) -> Iterator[Trial]:
         """Yields the other trials. One with a single odd row comes first, since it is the easier to explain."""
@@ -119,7 +144,9 @@ class Patterns:
         if need and (need.exact is not None or need.pattern not in ("random", "distinct")):
             return False
         readers = [use.node for use in find_uses(value, lambda _: Fact())]
-        writers = [node for node in readers if node.op_type.startswith("Scatter") or node.op_type == "MaxUnpool"]
+        writers = [
+            node for node in readers if node.op_type.startswith("Scatter") or node.op_type == "MaxUnpool"
+        ]
         if any(node.attributes.get_string("reduction", "none") == "none" for node in writers):
             return False
         return any(node.op_type in _INDEXING for node in readers)

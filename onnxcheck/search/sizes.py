@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from onnxcheck.search.limits import Limits
 from onnxcheck.search.scout import Scout
 from onnxcheck.search.space import Axis, InputSpace

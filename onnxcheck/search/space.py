@@ -9,11 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck import thresholds
+from onnxcheck.backends.base import Value
 from onnxcheck.inputs.generate import generate
 from onnxcheck.inputs.needs import Need, find_need
 from onnxcheck.inputs.rehearsal import Fact, Outcome, Rehearsal
 from onnxcheck.inputs.samples import sequence_length
-from onnxcheck.inputs.signature import Input, Shape, Value, read_signature
+from onnxcheck.inputs.signature import Input, Shape, read_signature
 from onnxcheck.inputs.sizes import Slot, total_length
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
 
@@ -63,7 +64,9 @@ class InputSpace:
     All that a search draws at random comes from `rng`.
     """
 
-    def __init__(self, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, object], seed: int) -> None:
+    def __init__(
+        self, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, object], seed: int
+    ) -> None:
         self.rng = np.random.default_rng([seed, _SEARCH_STREAM])
         self.model, self.signature = model, read_signature(model.graph)
         self._pinned_dims, self._pinned_inputs = set(dims), set(shapes)
@@ -72,6 +75,12 @@ class InputSpace:
     @cached_property
     def _rehearsal(self) -> Rehearsal:
         return Rehearsal(self.model)
+
+    @property
+    def has_free_axes(self) -> bool:
+        """Whether the model leaves any size of an input open."""
+        declared = (each.dims for each in self.signature.values() if each.required)
+        return any(dims is None or not all(isinstance(dim, int) for dim in dims) for dims in declared)
 
     def axes(self, feeds: Feeds) -> list[Axis]:
         """Returns the axes whose sizes may change."""
@@ -168,6 +177,7 @@ class InputSpace:
 
         Where shapes cannot be foreseen, each such node is taken to hold a square of the longest new axis.
         """
+
         def total(outcome: Outcome) -> int:
             known = (fact for fact in outcome.facts.values() if fact.sizes is not None and fact.dtype)
             return sum(math.prod(x.sizes or ()) * _element_bytes(x.dtype) for x in known)
@@ -219,5 +229,7 @@ def _resampled(data: Array, shape: Shape, rng: np.random.Generator) -> Array:
     places = list(np.indices(shape, sparse=True))
     for position, (old, new) in enumerate(zip(data.shape, shape, strict=True)):
         if new > old:
-            places[position] = np.where(places[position] < old, places[position], rng.integers(old, size=shape))
+            places[position] = np.where(
+                places[position] < old, places[position], rng.integers(old, size=shape)
+            )
     return np.ascontiguousarray(data[tuple(places)])

@@ -138,9 +138,13 @@ def _rows(forest: Forest, nodes: Array, values: Array, width: int, rng: np.rando
             break
         above, is_true = parent[children], forest.true_child[parent[children]] == children
         mode, place = forest.mode[above], (rows, forest.feature[above] % width)
-        limit = np.array([rng.choice(forest.members[x]) if len(forest.members.get(x, ())) else 0 for x in above])
+        limit = np.array(
+            [rng.choice(forest.members[x]) if len(forest.members.get(x, ())) else 0 for x in above]
+        )
         limit = np.where(mode == Mode.BRANCH_MEMBER, limit, forest.threshold[above])
-        is_on = np.where(is_true, np.isin(mode, (Mode.BRANCH_EQ, Mode.BRANCH_MEMBER)), mode == Mode.BRANCH_NEQ)
+        is_on = np.where(
+            is_true, np.isin(mode, (Mode.BRANCH_EQ, Mode.BRANCH_MEMBER)), mode == Mode.BRANCH_NEQ
+        )
         is_ordered = mode < Mode.BRANCH_EQ
         is_below = is_ordered & (is_true == (mode <= Mode.BRANCH_LT))
         high[place] = np.where(is_below | is_on, np.minimum(high[place], limit), high[place])

@@ -7,7 +7,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from onnxcheck.inputs.samples import Sample, Value
+from onnxcheck.backends.base import Value
+from onnxcheck.inputs.samples import Sample
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
 
 
@@ -34,8 +35,18 @@ class Trial:
         """The steps, as one phrase."""
         return ", and ".join(self.steps)
 
+    @property
+    def excess(self) -> float:
+        """By what factor its scale is larger or smaller than the sample's."""
+        return max(self.scale, 1 / self.scale)
+
     def changed(
-        self, inputs: Mapping[str, Value], step: str, strain: Strain = Strain.NONE, *, is_decisive: bool = False
+        self,
+        inputs: Mapping[str, Value],
+        step: str,
+        strain: Strain = Strain.NONE,
+        *,
+        is_decisive: bool = False,
     ) -> "Trial":
         """Returns a trial with some inputs replaced."""
         scale = self.scale

@@ -78,7 +78,9 @@ def _out_of_loop(node: ir.Node, body: ir.Graph, tap: ir.Value) -> ir.Value:
     carried = len(body.inputs) - 2
     so_far = ir.Value(name=f"{tap.name}/so far", type=tap.type)
     body.inputs.append(so_far)
-    flat = _appended(body, "Reshape", [tap, _constant(body, np.array([-1]), f"{tap.name}/shape")], f"{tap.name}/flat")
+    flat = _appended(
+        body, "Reshape", [tap, _constant(body, np.array([-1]), f"{tap.name}/shape")], f"{tap.name}/flat"
+    )
     body.outputs.insert(1 + carried, _appended(body, "Concat", [so_far, flat], f"{tap.name}/all", axis=0))
     node.resize_inputs(3 + carried)
     node.replace_input_with(2 + carried, _constant(node.graph, _nothing(tap), f"{tap.name}/start"))
@@ -96,7 +98,9 @@ def _with_output(node: ir.Node, position: int, tap: ir.Value) -> ir.Value:
     return added
 
 
-def _appended(graph: ir.Graph, op_type: str, inputs: list[ir.Value], name: str, **attributes: int) -> ir.Value:
+def _appended(
+    graph: ir.Graph, op_type: str, inputs: list[ir.Value], name: str, **attributes: int
+) -> ir.Value:
     result = ir.Value(name=name, type=inputs[0].type)
     graph.append(ir.node(op_type, inputs, attributes, outputs=[result], name=name))
     return result

@@ -15,7 +15,7 @@ from pathlib import Path
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError, Interrupted
-from onnxcheck.findings import Finding, Note, Report, SearchResult
+from onnxcheck.findings import Finding, Note, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.inputs.samples import Sample
@@ -26,20 +26,20 @@ from onnxcheck.jobs.check.range_coders import check_range_coders
 from onnxcheck.jobs.check.regions import Refused, RegionChecker, Stop
 from onnxcheck.jobs.check.replay import Replayer
 from onnxcheck.jobs.check.sample_run import SampleRun
+from onnxcheck.jobs.check.searched import CheckSearch
 from onnxcheck.jobs.check.suspects import Suspects
 from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage
-from onnxcheck.jobs.check.searched import SearchedCheck
 from onnxcheck.jobs.coverage import Coverage
-from onnxcheck.jobs.searching import search
-from onnxcheck.search.space import InputSpace
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import advice, model_report
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.witnesses import add_witnesses
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.localize.explain import Explainer
 from onnxcheck.localize.non_finite import NonFiniteWatch
 from onnxcheck.rewriter.instrument import Manifest, instrument
+from onnxcheck.search.space import InputSpace
 
 
 class CheckRunner:
@@ -53,19 +53,28 @@ class CheckRunner:
         self._suspects = Suspects()
         self._non_finite = NonFiniteWatch(pair.reference)
         self._whole = WholeModelResult()
-        self._search: SearchResult | None = None
         self.runs: list[SampleRun] = []
 
     def run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._note_backends()
         coverage = Coverage([self._loaded], space)
+        search = CheckSearch(
+            self._loaded,
+            self._host,
+            self._pair,
+            self._suspects,
+            samples,
+            coverage,
+            self._ledger,
+            self._settings,
+        )
         try:
             if self._check_regions(samples):
                 self._accumulate()
                 self._check_whole_model()
                 self._check_range_coders()
-                self._go_further(samples, coverage)
+                search.go_on()
             record_hosted_nodes(self._plan, self._ledger, self._whole.fallback)
             findings = self._explain()
         except KeyboardInterrupt:
@@ -74,7 +83,10 @@ class CheckRunner:
             raise Interrupted(
                 self._report(self._suspects.findings(None), samples, finished, started)
             ) from None
-        return self._report(findings, samples, len(self.runs), started)
+        report = self._report(findings, samples, len(self.runs), started)
+        search.complete(report)
+        add_witnesses(report, search.samples, self._settings)
+        return report
 
     def _check_regions(self, samples: Sequence[Sample]) -> bool:
         """Returns whether every sample got to the end. Only a finding can excuse one that does not."""
@@ -143,17 +155,6 @@ class CheckRunner:
             else:
                 self._suspects.add(outcome)
 
-    def _go_further(self, samples: Sequence[Sample], coverage: Coverage) -> None:
-        """Searches for more samples if that is asked for, and records what none has reached."""
-        job = SearchedCheck(
-            self._loaded, self._host, self._pair, self._settings, self._ledger, self._suspects, coverage, self.runs
-        )
-        for sample in samples:
-            coverage.add_sizes(sample.feeds)
-        if self._settings.search:
-            self._search = search(job, samples, coverage, self._ledger, self._settings)
-        coverage.record_in(self._ledger)
-
     def _explain(self) -> list[Finding]:
         settings = self._settings
         if self._suspects:
@@ -186,7 +187,6 @@ class CheckRunner:
             self._ledger.note(note)
         report = model_report(self._ledger, findings, self._pair, samples, ran, started)
         report.model = self._loaded.label
-        report.search = self._search
         report.end_to_end = self._whole.end_to_end.results()
         return report
 

@@ -28,6 +28,8 @@ def compare(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     seed: int = 0,
+    search: bool | None = None,
+    search_budget: float = defaults.SEARCH_BUDGET,
     names: Mapping[str, str] | None = None,
     outputs: Sequence[str] = (),
     mask: str | None = None,
@@ -37,6 +39,7 @@ def compare(
     fail_fast: bool = False,
     timeout: float = defaults.TIMEOUT,
     custom_ops: Sequence[StrPath] = (),
+    reproducers: StrPath | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Says whether a converted model is still the same model, and where it lost accuracy.
@@ -48,7 +51,15 @@ def compare(
     if max_error is not None and not 0 <= max_error < math.inf:
         raise InputError(f"--max-error {max_error}: must be a finite number, 0 or more")
     settings = Settings(
-        atol=atol, rtol=rtol, fail_fast=fail_fast, timeout=timeout, custom_ops=custom_ops, progress=progress
+        atol=atol,
+        rtol=rtol,
+        fail_fast=fail_fast,
+        timeout=timeout,
+        custom_ops=custom_ops,
+        reproducers=reproducers,
+        search=not inputs if search is None else search,
+        search_budget=search_budget,
+        progress=progress,
     )
     with settings.workers(reference, candidate) as workers:
         from onnxcheck.align.signature import Signature
@@ -58,6 +69,7 @@ def compare(
         from onnxcheck.inputs.samples import gather_samples
         from onnxcheck.jobs.compare.goal import Goal
         from onnxcheck.jobs.compare.runner import CompareRunner
+        from onnxcheck.search.space import InputSpace
 
         settings.tell("loading")
         before, after = load(original), load(converted)
@@ -70,4 +82,6 @@ def compare(
             dims = {**signature.fixed_dims(), **(dims or {})}
             shapes = {**signature.fixed_shapes(), **(shapes or {})}
         samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
-        return CompareRunner(before, after, signature, goal, Pair(*workers), settings).run(samples, started)
+        pinned = {**signature.fixed_dims(), **(dims or {})}, {**signature.fixed_shapes(), **(shapes or {})}
+        runner = CompareRunner(before, after, signature, goal, Pair(*workers), settings)
+        return runner.run(samples, InputSpace(before.model, *pinned, seed), started)

@@ -82,6 +82,11 @@ class SiteResults:
         finding = replace(finding, nodes=nodes, places=places, op_types=self._op_types(places[0]))
         self._findings.setdefault(("whole", finding.kind, *nodes), finding)
 
+    def adopt(self, findings: Sequence[Finding]) -> None:
+        """Takes the findings of a searched sample."""
+        for finding in findings:
+            self._findings["searched", finding.sample, finding.kind, *finding.nodes] = finding
+
     def blame(self, finding: Finding, output: str) -> None:
         """Takes a fault of one output. With no nodes, the one that makes the output stands for it."""
         nodes = finding.nodes or self._producer_of(output)

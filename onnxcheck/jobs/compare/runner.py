@@ -6,7 +6,7 @@ For each sample:
 2. Each site is judged, and its impact on the outputs is measured (`sites`).
 3. Both models run uncut, and the converted one is judged unless a site has failed (`whole_model`).
 
-After the last sample, the end-to-end error is held to --max-error (`accuracy`), and a remedy is looked for
+After the last sample, a search may add more (`searched`). Then the end-to-end error is held to --max-error (`accuracy`), and a remedy is looked for
 (`budget`).
 """
 
@@ -24,16 +24,20 @@ from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.accuracy import Accuracy
 from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.reproducers import Reproducers
 from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
+from onnxcheck.jobs.compare.searched import CompareSearch, Comparison
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.compare.whole_model import WholeModelStage
+from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import model_report
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
+from onnxcheck.search.space import InputSpace
 
 
 class CompareRunner:
@@ -58,27 +62,37 @@ class CompareRunner:
         self._remedy: Remedy | None = None
         self._finished = 0  # samples
 
-    def run(self, samples: Sequence[Sample], started: float) -> Report:
+    def run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._check_signature()
+        models = self._original, self._converted
+        comparison = Comparison(models, self._signature, self._goal, self._pair, self._policy)
+        coverage = Coverage(models, space)
+        search = CompareSearch(comparison, self._results, samples, coverage, self._ledger, self._settings)
         try:
             for number, sample in enumerate(samples):
                 if self._must_stop():
                     self._ledger.leave_out(Gap("the other samples: --fail-fast stopped at the first finding"))
                     break
                 self._settings.tell("samples", number, len(samples))
-                self._compare_on(sample, number)
+                self._compare_on(sample, number, search)
                 self._finished += 1
+            search.go_on()
             self._judge_end_to_end()
+            report = self._report(samples, started)
+            search.complete(report)
+            Reproducers(models, self._signature, self._goal, self._pair, self._settings).write(
+                report, search.samples
+            )
         except KeyboardInterrupt:
             self._ledger.leave_out(INTERRUPTED)
             raise Interrupted(self._report(samples, started)) from None
-        return self._report(samples, started)
+        return report
 
     def _must_stop(self) -> bool:
         return self._settings.fail_fast and self._results.has_findings()
 
-    def _compare_on(self, sample: Sample, number: int) -> None:
+    def _compare_on(self, sample: Sample, number: int, search: CompareSearch) -> None:
         with Store() as store:
             models = self._original, self._converted
             judge = SiteJudge(self._policy)
@@ -87,6 +101,7 @@ class CompareRunner:
             judged = judge_sites(aligned, self._pair, judge, self._settings)
             self._refuse_wrong_guess(aligned, judged)
             self._results.add_sample(aligned.alignment, judged, number)
+            search.add_sample(aligned, judged)
             if not self._must_stop():
                 self._run_whole(aligned, judged, number)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +24,9 @@ from onnxcheck.judge.sites.quantization import Fit
 from onnxcheck.judge.sites.site import SiteJudge, is_reduced, weigh
 from onnxcheck.numerics.distance import distance
 
+#: Returns a site's judgement as it is, or a pass in its place.
+Excuse = Callable[[Site, Judgement], Judgement]
+
 
 @dataclass(frozen=True)
 class JudgedSite:
@@ -37,13 +40,20 @@ class JudgedSite:
     is_unranked: bool = False  # it adds error, but too little to be among those whose impact is measured
 
 
-def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: Settings) -> list[JudgedSite]:
-    """Returns the sites in the converted model's order. With --fail-fast, they end at the first that fails."""
+def judge_sites(
+    aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: Settings, excuse: Excuse | None = None
+) -> list[JudgedSite]:
+    """Returns the sites in the converted model's order. With --fail-fast, they end at the first that fails.
+
+    A searched sample comes with an `excuse`. Only faults count there, so its sound sites are not ranked.
+    """
     alignment, policy = aligned.alignment, judge.policy
     fits, judgements = dict[Site, list[Fit]](), dict[Site, Judgement]()
     for site in alignment.sites.values():
         fits[site] = quantization.fits(alignment, site) if is_reduced(site, policy) else []
         judgements[site] = judge.judge(alignment, site, fits[site])
+        if excuse:
+            judgements[site] = excuse(site, judgements[site])
         if settings.fail_fast and judgements[site].symptom and not is_reduced(site, policy):
             break
 
@@ -51,7 +61,10 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
         site: swapped_branches() for site in judgements if site.converted.outputs[0] in aligned.swapped
     }
     judgements |= _after_another_function(alignment, judgements, policy)
-    deployed = {site: _as_deployed(alignment, site, x, policy) for site, x in judgements.items()}
+    deployed = {
+        site: Deployed(site, x) if excuse else _as_deployed(alignment, site, x, policy)
+        for site, x in judgements.items()
+    }
     judgements = {each.site: each.judgement for each in deployed.values()}
     fits = {each.site: fits[site] for site, each in deployed.items()}
 
@@ -59,7 +72,7 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
     stand_ins = _stand_ins(alignment, list(judgements))
     wrong = {x for site, judgement in judgements.items() if judgement.symptom for x in stand_ins[site]}
     measurable = [site for site in judgements if stand_ins[site] == [site]]
-    lossy = [site for site in measurable if site not in wrong and _adds_error(alignment, site)]
+    lossy = [site for site in measurable if not (excuse or site in wrong) and _adds_error(alignment, site)]
     lossy.sort(key=lambda site: -site.error)
     ranked, unranked = lossy[: thresholds.MAX_RANKED_SITES], set(lossy[thresholds.MAX_RANKED_SITES :])
     meter = ImpactMeter(alignment, aligned.meter, pair, partial(settings.tell, "impacts"))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import structs
 from msgspec.structs import asdict
@@ -74,7 +75,7 @@ class WholeModelStage:
 
     def run(self, sample: int, *, judge: bool) -> WholeModelResult:
         """Runs the models. Without `judge`, as when a site has failed, it only measures the errors."""
-        result = self._run_candidate(sample, judge=judge)
+        result = self.run_as_written(sample, judge=judge)
         is_narrowed = any(each.site.narrowed for each in self.judged)
         if result.errors and is_narrowed and runs_as_written(self.pair.candidate):
             self._add_deployed(result, sample, judge=judge and not result.findings)
@@ -95,7 +96,8 @@ class WholeModelStage:
     def _named_as_original(self, outcome: Outputs) -> dict[str, Value]:
         return dict(zip(map(name_of, self.original.model.graph.outputs), outcome.values, strict=True))
 
-    def _run_candidate(self, sample: int, *, judge: bool) -> WholeModelResult:
+    def run_as_written(self, sample: int, *, judge: bool) -> WholeModelResult:
+        """Runs the models as `run` does, but not as a default session would."""
         aligned, meter, result = self.aligned, self._meter, WholeModelResult()
         with UncutSample(self.converted, aligned.alignment.converted) as model:
             job = model.job(model.feeds, model.recorded)
@@ -138,7 +140,7 @@ class WholeModelStage:
             return
         with Worker(candidate.spec.setting(opt="all"), candidate.libraries, candidate.timeout) as worker:
             stage = replace(self, pair=Pair(self.pair.reference, worker))
-            found = stage._run_candidate(sample, judge=True)
+            found = stage.run_as_written(sample, judge=True)
         result.findings = [structs.replace(x, remarks=[*x.remarks, _ONLY_DEPLOYED]) for x in found.findings]
         if isinstance(outcome, Failure) and not found.findings:
             message = f"a default session cannot run the converted model: {outcome.message}"
@@ -177,11 +179,15 @@ class WholeModelStage:
         findings = [everything]
         if suspect.inputs is not None and self.pair.reference.spec != self.pair.candidate.spec:
             self.settings.tell("explaining")
-            findings = Explainer(self.pair, self.policy, self.settings.shrink_budget).explain([suspect])
+            folder = None if self.settings.reproducers is None else Path(self.settings.reproducers)
+            findings = Explainer(self.pair, self.policy, self.settings.shrink_budget, folder).explain(
+                [suspect]
+            )
         # Where shrinking got nowhere, the output says more than a list of all nodes.
         is_located = [bool(x.cause) or len(x.nodes) < len(everything.nodes) for x in findings]
         located = [self._in_original(x) for x, located in zip(findings, is_located, strict=True) if located]
-        return located or [self._at_output(suspect.symptom, sample)]
+        at_output = self._at_output(suspect.symptom, sample)
+        return located or [structs.replace(at_output, reproducer=findings[0].reproducer)]
 
     def _in_original(self, finding: Finding) -> Finding:
         """Renames the nodes of a finding in the converted model to those of the sites that they are in."""

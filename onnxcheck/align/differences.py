@@ -1,0 +1,253 @@
+"""Lists the differences in a site that its results, though they agree, say nothing about.
+
+Smooth functions that agree on random values agree on all, so most rewrites are settled by one sample. These
+are not:
+
+| difference | it takes a sample |
+|---|---|
+| an edge that only one side has (`search/edges.py`) | with values on each side of it, as far as they can occur |
+| a node that only one side has, and that changed nothing | on which it changes something |
+| a changed row of a table | that looks the row up |
+| a changed setting | of another size, if sizes are free; for an op that decides, none is enough |
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck import thresholds
+from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.changes import changes, settings_changed
+from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.narrowing import CONVERTERS
+from onnxcheck.align.trace import Trace
+from onnxcheck.graph.meaning import op_of
+from onnxcheck.graph.region import Region, name_of
+from onnxcheck.numerics.distance import identical
+from onnxcheck.numerics.dtypes import is_float_tensor
+from onnxcheck.numerics.precision import unit_roundoff
+from onnxcheck.search.aims import value_sources
+from onnxcheck.search.conditions import Altered, Condition, Within
+from onnxcheck.search.edges import Edge, edges_of
+from onnxcheck.search.limits import has_limit
+from onnxcheck.search.ranges import Ranges, constant_of, operand
+
+_DECIDING = (
+    *("ArgMax", "ArgMin", "IsInf", "Mod", "NonMaxSuppression", "OneHot", "ScatterElements", "ScatterND"),
+    *("StringNormalizer", "TfIdfVectorizer", "TopK", "Unique"),
+)
+_SHOWN_CHANGES = 2
+_SETTING_ELEMENTS = 1024  # a site with a larger constant has its attributes compared, and no constants
+_MOST_ROWS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Difference:
+    """A change, and a sample that would exercise it."""
+
+    change: str
+    lacking: str  # completes "no sample ..."
+    nodes: tuple[str, ...]  # the original's
+    side: int = 0  # the model whose tensors the condition reads
+    condition: Condition | None = None
+    needs_sizes: bool = False  # in place of a condition: a second size of each free axis
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What identifies it across samples."""
+        return self.lacking, self.nodes, self.side, *(self.condition.tensors if self.condition else ())
+
+
+class _Model:
+    """What the graph of one model proves, whatever the sample."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model, self.ranges = model, Ranges()
+
+    @cached_property
+    def _nodes(self) -> dict[str, ir.Node]:
+        return {name_of(node): node for node in self._model.graph.all_nodes()}
+
+    @cached_property
+    def sources(self) -> dict[ir.Value, frozenset[str]]:
+        """For each tensor, the inputs on whose values it depends."""
+        return value_sources(self._model)
+
+    def working(self, trace: Trace, region: Region) -> dict[ir.Node, ir.Node]:
+        """Returns the model's own node for each of a site's that reads a variable."""
+        ran = (node for node in region.nodes if node not in trace.graph.folded)
+        own = {node: self._nodes.get(own_name(node)) for node in ran}
+        return {node: x for node, x in own.items() if x and x.op_type == node.op_type}
+
+
+class DifferenceFinder:
+    """Finds the differences in the sites of one pair of models."""
+
+    def __init__(self, original: ir.Model, converted: ir.Model) -> None:
+        self._models = _Model(original), _Model(converted)
+
+    def in_site(self, alignment: Alignment, site: Site) -> list[Difference]:
+        """Returns the differences in a site that has passed. Their conditions may be met already."""
+        if site.copied or site.failure:
+            return []
+        traces, regions = (alignment.original, alignment.converted), (site.original, site.converted)
+        nodes = [self._models[side].working(traces[side], regions[side]) for side in (0, 1)]
+        found = [*_of_settings(alignment, site, nodes), *_of_rows(site, nodes)]
+        for side in (0, 1):
+            own, others = nodes[side], list(nodes[1 - side].values())
+            found += self._of_edges(site, side, list(own.values()), others)
+            found += self._of_idle_nodes(site, side, traces[side], own, others)
+        return found
+
+    def described(self, alignment: Alignment, site: Site, difference: Difference) -> str:
+        """Returns what changed in the site, which takes longer to tell than that something did."""
+        found = [change.description for change in changes(alignment, site) if change.kind != "weight"]
+        return "; ".join(found[:_SHOWN_CHANGES]) or difference.change
+
+    def _of_edges(
+        self, site: Site, side: int, own: Sequence[ir.Node], others: Sequence[ir.Node]
+    ) -> Iterator[Difference]:
+        model, names = self._models[side], tuple(site.node_names)
+        theirs = [edge for node in others for edge in edges_of(node)]
+        unit = thresholds.CONSTANT_MAX_UNITS * max(
+            site.unit * (not site.narrowed.is_quantized), unit_roundoff(np.float32)
+        )
+        for edge in (edge for node in own for edge in edges_of(node)):
+            if any(_is_same_edge(edge, other, unit) for other in theirs) or _is_taken_over(
+                edge, site, others
+            ):
+                continue
+            if not model.sources.get(edge.tensor):  # it is about sizes, which have their own trials
+                continue
+            change, subject = f"{edge.node.op_type} changed", f"in which the input of {edge.node.op_type}"
+            conditions = edge.sides(name_of(edge.tensor), model.ranges[edge.tensor])
+            for words, condition in (conditions | _between(edge, theirs)).items():
+                yield Difference(change, f"{subject} {words}", names, side, condition)
+
+    def _of_idle_nodes(
+        self, site: Site, side: int, trace: Trace, own: dict[ir.Node, ir.Node], others: Sequence[ir.Node]
+    ) -> Iterator[Difference]:
+        extra = Counter(map(op_of, own)) - Counter(map(op_of, others))
+        for ran, node in own.items():
+            if op_of(node) not in extra or node.op_type in ("Identity", "Dropout", *CONVERTERS):
+                continue
+            source = _passed_through(trace, ran)
+            if source is None or edges_of(node):
+                continue
+            change = f"{node.op_type} was {'added' if side else 'dropped'}"
+            tensor, names = node.inputs[ran.inputs.index(source)], tuple(site.node_names)
+            assert tensor is not None
+            steering = (x for x in node.inputs if x and x is not tensor)
+            is_free = not _is_static(tensor)
+            if any(map(self._models[side].sources.get, steering)) or (is_free and has_limit(node)):
+                condition = Altered(name_of(tensor), name_of(node.outputs[0]))
+                yield Difference(change, "in which that node changes its input", names, side, condition)
+            elif is_free and not _is_neutral_arithmetic(node):
+                yield Difference(change, "of another size", names, needs_sizes=True)
+
+
+def _of_settings(
+    alignment: Alignment, site: Site, nodes: Sequence[dict[ir.Node, ir.Node]]
+) -> Iterator[Difference]:
+    before, after = (
+        [x for x in each.values() if x.op_type not in ("Identity", *CONVERTERS)] for each in nodes
+    )
+    decides = any(node.op_type in _DECIDING or node.domain == "ai.onnx.ml" for node in before)
+    is_free = not all(_is_static(node.inputs[0]) for node in before if node.inputs)
+    if not (decides or is_free) or list(map(op_of, before)) != list(map(op_of, after)):
+        return
+    sizes = (value.const_value.size for value in site.original.constants if value.const_value is not None)
+    is_light = max(sizes, default=0) <= _SETTING_ELEMENTS
+    changed = (x for x in settings_changed(alignment, site, with_constants=is_light) if x.kind != "weight")
+    if change := next(changed, None):
+        lacking = "on which that matters" if decides else "of another size"
+        yield Difference(change.description, lacking, tuple(site.node_names), needs_sizes=not decides)
+
+
+def _of_rows(site: Site, nodes: Sequence[dict[ir.Node, ir.Node]]) -> Iterator[Difference]:
+    lookups = [
+        [x for x in each.values() if x.op_type == "Gather" and not x.attributes.get_int("axis")]
+        for each in nodes
+    ]
+    if [len(each) for each in lookups] != [1, 1]:
+        return
+    (original,), (converted,) = lookups
+    was, now, indices = constant_of(original.inputs[0]), constant_of(converted.inputs[0]), original.inputs[1]
+    if was is None or now is None or indices is None or was.shape != now.shape or not was.size:
+        return
+    if is_float_tensor(was) != is_float_tensor(now) or (is_float_tensor(was) and site.narrowed.is_quantized):
+        return
+    with np.errstate(all="ignore"):
+        rows = np.flatnonzero((was.astype(now.dtype) != now).reshape(len(was), -1).any(axis=1))
+    if rows.size < len(was) / 2:  # else it is a rounding or a fold, and any sample has met some
+        for row in rows[:_MOST_ROWS].tolist():
+            condition = Within(name_of(indices), 0, 0, np.array(row))
+            change = f"row {row} of Gather's table changed"
+            yield Difference(change, f"that looks up row {row}", tuple(site.node_names), 0, condition)
+
+
+def _is_same_edge(one: Edge, other: Edge, unit: float) -> bool:
+    if {one.kind, other.kind} <= {"epsilon", "floor"}:  # a fused normalisation has the same term inside
+        first, second = (x.at.astype(float) ** (1 + (x.kind == "floor")) for x in (one, other))
+        return bool(np.allclose(first, second, unit, 0))
+
+    def numbers(node: ir.Node) -> dict[str, float]:
+        given = node.attributes.values()
+        return {
+            x.name: x.as_float() for x in given if x.type == ir.AttributeType.FLOAT and node.op_type != "Clip"
+        }
+
+    if one.node.op_type != other.node.op_type or numbers(one.node) != numbers(other.node):
+        return False
+    same_place = one.node.inputs.index(one.tensor) == other.node.inputs.index(other.tensor)
+    if one.at.size != other.at.size or not (same_place or one.kind == "bend"):
+        return False
+    return bool(np.allclose(one.at.astype(float).ravel(), other.at.astype(float).ravel(), unit, 0))
+
+
+def _is_taken_over(edge: Edge, site: Site, others: Sequence[ir.Node]) -> bool:
+    """Tells whether a fused activation or the range of a quantiser's codes has the same edge."""
+    for node in others:
+        if node.attributes.get_string("activation") == edge.node.op_type:
+            settings = node.attributes.get_floats("activation_params") or ()
+            return edge.node.op_type != "Clip" or edge.at.item() in settings
+    if not (site.narrowed.is_quantized and edge.kind in ("bend", "jump")):
+        return False
+    if edge.node.op_type == "Round" or not (grid := site.view.grid):
+        return edge.node.op_type == "Round"
+    low, high = grid.range
+    return not ((edge.at > low + abs(grid.scale)) & (edge.at < high - abs(grid.scale))).any()
+
+
+def _between(edge: Edge, others: Sequence[Edge]) -> dict[str, Condition]:
+    """Returns the condition that a value lies between a threshold and the one that took its place."""
+    alike = [x for x in others if x.kind == edge.kind == "jump" and x.at.size == edge.at.size == 1]
+    if len(alike) != 1 or not is_float_tensor(edge.at):
+        return {}
+    low, high = sorted(float(x.at.item()) for x in (edge, alike[0]))
+    inset = (high - low) / 4
+    condition = Within(name_of(edge.tensor), low + inset, high - inset)
+    return {f"has a value between {low:g} and {high:g}": condition} if 0 < inset < math.inf else {}
+
+
+def _passed_through(trace: Trace, node: ir.Node) -> ir.Value | None:
+    """Returns the input that a node's result equals on this sample, if there is one."""
+    result = node.outputs[0]
+    inputs = (x for x in trace.graph.variables(node) if x in trace and x in node.inputs and result in trace)
+    tensors = (x for x in inputs if isinstance(trace[x], np.ndarray))
+    return next((x for x in tensors if identical(trace[x], trace[result])), None)
+
+
+def _is_static(value: ir.Value | None) -> bool:
+    return value is None or (value.shape is not None and value.shape.is_static())
+
+
+def _is_neutral_arithmetic(node: ir.Node) -> bool:
+    """Tells whether a node's other operand is a constant number, which does the same at any size."""
+    constants = (operand(node, at, "") for at in range(len(node.inputs)))
+    return node.op_type in ("Add", "Div", "Mul", "Pow", "Sub") and any(x is not None for x in constants)

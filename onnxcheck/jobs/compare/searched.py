@@ -1,0 +1,177 @@
+"""Compares the models on the samples that a search adds, and keeps from each only the faults that it shows.
+
+Errors, impacts and --max-error stay those of the job's own samples, since searched ones are not typical.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcheck.align.alignment import Site
+from onnxcheck.align.signature import Signature
+from onnxcheck.align.store import Store
+from onnxcheck.align.views import Layout, View
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.pair import Pair
+from onnxcheck.errors import InputError
+from onnxcheck.findings import Finding
+from onnxcheck.graph.load import Loaded
+from onnxcheck.graph.region import name_of
+from onnxcheck.inputs.samples import Sample
+from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.results import SiteResults
+from onnxcheck.jobs.compare.sample import AlignedSample, Aligner, ConvertedOutput
+from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
+from onnxcheck.jobs.compare.unexercised import Unexercised
+from onnxcheck.jobs.compare.whole_model import WholeModelStage
+from onnxcheck.jobs.coverage import Coverage
+from onnxcheck.jobs.ledger import Ledger
+from onnxcheck.jobs.searching import SearchStage
+from onnxcheck.jobs.settings import Settings
+from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.sites.site import SiteJudge
+from onnxcheck.judge.type_range import range_left_by_site, stands_for_whole_model
+from onnxcheck.search.aims import Aim
+from onnxcheck.search.scout import Side
+from onnxcheck.search.space import Feeds
+from onnxcheck.search.trial import Trial
+
+_OUT_OF_RANGE = Judgement(vacuous="values left the range of its type on the only inputs that reached it")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What one `compare` holds against each other, and how."""
+
+    models: tuple[Loaded, Loaded]
+    signature: Signature
+    goal: Goal
+    pair: Pair
+    policy: Policy
+
+
+class CompareSearch(SearchStage):
+    """The search of one `compare`. What it finds joins `results`."""
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        results: SiteResults,
+        samples: Sequence[Sample],
+        coverage: Coverage,
+        ledger: Ledger,
+        settings: Settings,
+    ) -> None:
+        super().__init__(samples, coverage, ledger, settings)
+        self._comparison, self._results = comparison, results
+        self._unexercised = Unexercised(comparison.models[0].model, comparison.models[1].model, coverage)
+        self._outputs: Mapping[str, ConvertedOutput] = {}
+
+    def add_sample(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> None:
+        """Takes what one of the job's own samples has exercised."""
+        self._outputs = self._outputs or aligned.outputs
+        self._unexercised.add_sample(aligned.alignment, judged)
+
+    def go_on(self) -> None:
+        """Searches on from the job's samples, and records what is still not exercised."""
+        if not self._outputs:  # no sample could be aligned
+            return
+        (original, converted), pair = self._comparison.models, self._comparison.pair
+        names = {name_of(value): name for name, value in self._comparison.signature.inputs.items()}
+        sides = (
+            Side(original, pair.reference),
+            Side(converted, pair.candidate, self._encode, self._decode, names),
+        )
+        self.run(sides, tries_scales=self._unexercised.has_differences)
+        self._coverage.record_in(self._ledger)
+        self._unexercised.record_in(self._ledger, self._blamed())
+
+    def aims(self) -> list[Aim]:
+        """Returns the branches that never ran, and the differences that were not exercised."""
+        return [*self._coverage.aims(), *self._unexercised.aims()]
+
+    def has_findings(self) -> bool:
+        """Tells whether a fault is known."""
+        return bool(self._results.findings())
+
+    def _blamed(self) -> set[str]:
+        return {name for finding in self._results.findings() for name in finding.nodes}
+
+    def _encode(self, feeds: Feeds) -> Feeds | None:
+        signature = self._comparison.signature
+        try:
+            views = signature.views(feeds, "")
+        except InputError:
+            return None
+        return {name_of(signature.inputs[name]): view.encode(feeds[name]) for name, view in views.items()}
+
+    def _decode(self, results: Feeds) -> Feeds:
+        return {name: _decoded(results[x.name], x.view) for name, x in self._outputs.items()}
+
+    def _judge(self, trial: Trial, number: int, met: Sequence[Aim]) -> bool:
+        comparison, out_of_range = self._comparison, list[tuple[str, Site]]()
+        ledger = Ledger(comparison.models[0])
+        results, judge = SiteResults(comparison.models[0], ledger), SiteJudge(comparison.policy)
+        with Store() as store:
+            aligner = Aligner(
+                comparison.models, comparison.signature, comparison.pair, store, judge.same_function
+            )
+            try:
+                aligned = aligner.align(self.samples[number], comparison.goal)
+            except InputError:  # the reference took the whole model, but not each of its nodes
+                return False
+
+            def excused(site: Site, judgement: Judgement) -> Judgement:
+                type_name = range_left_by_site(aligned.alignment, site, judgement, judge.policy, trial.strain)
+                out_of_range.extend([(type_name, site)] if type_name else [])
+                return _OUT_OF_RANGE if type_name else judgement
+
+            judged = judge_sites(aligned, comparison.pair, judge, self._settings, excused)
+            results.add_sample(aligned.alignment, judged, number)
+            if not (results.findings() or self.has_findings()):
+                for finding in self._of_whole_models(aligned, judged, trial, number):
+                    results.add_finding(finding)
+            self._unexercised.add_sample(aligned.alignment, judged)
+        findings = [x for x in results.findings() if self._is_news(x, met)]
+        self._results.adopt(findings)
+        self._ledger.adopt(ledger)
+        if out_of_range and not findings:
+            type_name, site = out_of_range[0]
+            self._left_range(type_name, trial, site.node_names)
+        return bool(findings or out_of_range)
+
+    def _of_whole_models(
+        self, aligned: AlignedSample, judged: Sequence[JudgedSite], trial: Trial, number: int
+    ) -> list[Finding]:
+        comparison = self._comparison
+        stage = WholeModelStage(
+            *comparison.models, aligned, judged, comparison.pair, comparison.policy, self._settings
+        )
+        findings = stage.run_as_written(number, judge=True).findings
+        for finding in findings:
+            if finding.kind == "special" and not stands_for_whole_model(finding, trial.strain):
+                narrowest = max(each.site.narrowed for each in judged)
+                self._left_range(narrowest.name or "their type", trial, finding.nodes)
+        return [finding for finding in findings if stands_for_whole_model(finding, trial.strain)]
+
+    def _is_news(self, finding: Finding, met: Sequence[Aim]) -> bool:
+        """Tells whether a finding is another fault than the known ones, which other values can move about."""
+        if not self.has_findings():
+            return True
+        aimed_at = {name for aim in met for name in aim.nodes}
+        is_aimed_at = any(name in aimed_at or not self._ledger.has_run(name) for name in finding.nodes)
+        opens_added_branch = any(aim.way and aim.side for aim in met)
+        return (is_aimed_at or opens_added_branch) and self._blamed().isdisjoint(finding.nodes)
+
+
+def _decoded(data: Value, view: View) -> Value:
+    """Decodes an output whose sizes need not be those that its view was made for."""
+    layout = view.layout
+    if layout and isinstance(data, np.ndarray) and data.shape != layout.converted:
+        is_permuted = layout.split == layout.converted and data.ndim == len(layout.axes)
+        if not is_permuted:
+            return data
+        moved = Layout(data.shape, data.shape, layout.axes, data.transpose(layout.axes).shape)
+        view = View(view.original, view.converted, view.grid, moved)
+    return view.decode(data)

@@ -1,0 +1,102 @@
+"""Keeps the differences between two models that no sample has exercised, over all samples."""
+
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from functools import partial
+from itertools import filterfalse
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.align.alignment import Alignment, Site, own_names
+from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.differences import Difference, DifferenceFinder
+from onnxcheck.align.trace import Trace
+from onnxcheck.findings import Note
+from onnxcheck.jobs.compare.sites import JudgedSite
+from onnxcheck.jobs.coverage import Coverage
+from onnxcheck.jobs.ledger import Ledger
+from onnxcheck.judge.verdict import Gap
+from onnxcheck.numerics.dtypes import Array
+from onnxcheck.report.words import count
+from onnxcheck.search.aims import Aim, Way
+
+
+class Unexercised:
+    """The differences that are left. It also tells `coverage` which ways and sizes the samples had."""
+
+    def __init__(self, original: ir.Model, converted: ir.Model, coverage: Coverage) -> None:
+        self._finder, self._coverage = DifferenceFinder(original, converted), coverage
+        self._open: dict[tuple[object, ...], Difference] = {}
+        self._aims: dict[tuple[object, ...], Aim] = {}
+        self._seen: set[tuple[int, str]] = set()  # the nodes of either model that have been in a site
+        self._blamed: set[str] = set()
+        self.has_differences = False  # whether any site is no plain copy, exercised or not
+
+    def add_sample(self, alignment: Alignment, judged: Sequence[JudgedSite]) -> None:
+        """Takes the differences in a sample's sites, and strikes out those that it has exercised."""
+        traces = alignment.original, alignment.converted
+        self._coverage.add_sizes({name: traces[0][value] for name, value in traces[0].inputs.items()})
+        for side, trace in enumerate(traces):
+            self._coverage.add_ways(_ways_of(trace, side))
+        reads = [partial(_read, trace, _by_own_names(trace)) for trace in traces]
+
+        def is_met(difference: Difference) -> bool:
+            return bool(difference.condition and not difference.condition.distance(reads[difference.side]))
+
+        self._open = {key: x for key, x in self._open.items() if not is_met(x)}
+        fresh = [each for each in judged if not self._seen.issuperset(_names_in(each.site))]
+        for each in (each for each in fresh if each.judgement.status == "pass"):
+            for x in filterfalse(is_met, self._finder.in_site(alignment, each.site)):
+                self._open[x.key] = replace(x, change=self._finder.described(alignment, each.site, x))
+        for each in judged:
+            self._seen.update(_names_in(each.site))
+            self.has_differences |= not each.site.copied
+            if each.judgement.symptom and not each.judgement.provisional:
+                self._blamed.update(each.site.node_names)
+
+    def aims(self) -> list[Aim]:
+        """Returns an aim for each difference that a sample could exercise."""
+        return [
+            self._aims.setdefault(key, Aim(x.side, x.condition, x.nodes))
+            for key, x in self._open.items()
+            if x.condition and self._blamed.isdisjoint(x.nodes)
+        ]
+
+    def record_in(self, ledger: Ledger, blamed: Set[str]) -> None:
+        """Writes a note for each place that is left, unless it has a finding."""
+        places: dict[tuple[str, ...], Difference] = {}
+        for each in self._open.values():
+            if blamed.isdisjoint(each.nodes) and not (each.needs_sizes and self._coverage.has_varied_sizes):
+                places.setdefault(each.nodes, each)
+        for each in places.values():
+            message = f"{each.change}, and there was no sample {each.lacking}"
+            ledger.note(Note(kind="unexercised", message=message), each.nodes)
+        if places:
+            ledger.leave_out(Gap(f"{count(len(places), 'difference')} that no sample exercised"))
+
+
+def _names_in(site: Site) -> list[tuple[int, str]]:
+    return [(side, name) for side, x in enumerate((site.original, site.converted)) for name in own_names(x)]
+
+
+def _ways_of(trace: Trace, side: int) -> list[Way]:
+    names = {name: own_name(ir.Value(name=name)) for name in trace.branches}
+    ways = [
+        Way(side, names[name], "then_branch" if x.then else "else_branch")
+        for name, x in trace.branches.items()
+    ]
+    return ways + [Way(side, own_name(loop), "body") for loop in trace.carried]
+
+
+def _by_own_names(trace: Trace) -> dict[str, list[ir.Value]]:
+    values: dict[str, list[ir.Value]] = {}
+    for value in (*trace.inputs.values(), *(x for node in trace.graph.nodes for x in node.outputs)):
+        values.setdefault(own_name(value), []).append(value)
+    return values
+
+
+def _read(trace: Trace, values: dict[str, list[ir.Value]], name: str) -> Array | None:
+    """Returns a tensor by the name that it has in the model. One in a loop's body comes for all iterations."""
+    found = [data for x in values.get(name, ()) if x in trace and isinstance(data := trace[x], np.ndarray)]
+    return np.concatenate([x.ravel() for x in found]) if found[1:] else next(iter(found), None)
