@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.invalidity import invalidity
 from onnxcheck.align.narrowing import CONVERTERS
 from onnxcheck.align.node_changes import Change, describe_difference, fixed_data, node_changes
 from onnxcheck.align.sameness import draws, same_distribution, same_op
@@ -21,7 +22,7 @@ def changes(alignment: Alignment, site: Site) -> list[Change]:
     """Returns what the conversion changed in a site, settings first."""
     before, after = _working_nodes(alignment, site)
     found = [
-        *_casts_misdeclared(site),
+        *_first_invalid(site),
         *settings_changed(alignment, site),
         *_ops_changed(alignment, site, before, after),
     ]
@@ -66,13 +67,13 @@ def draw_changed(alignment: Alignment, site: Site) -> list[Change]:
     return list(node_changes(alignment, original, converted, 0, ("seed", "dtype", "shape", "input")))
 
 
-def _casts_misdeclared(site: Site) -> Iterator[Change]:
-    """Yields each Cast whose result the converted model declares in another type than the Cast's own."""
-    for node in site.converted.nodes if site.failure else ():
-        target, result = node.attributes.get_int("to"), node.outputs[0]
-        if node.op_type == "Cast" and target and result.dtype not in (None, target):
-            declared = f"the model declares {own_name(result)!r} as {result.dtype}"
-            yield Change("attribute", f"{declared}, but its Cast still converts to {ir.DataType(target)}")
+def _first_invalid(site: Site) -> Iterator[Change]:
+    """Yields what is invalid about the first such node of a site that cannot run."""
+    for node in site.converted.nodes:
+        if site.failure and (breach := invalidity(node, site.converted.opsets, site.failure)):
+            was, now = (region.opsets.get(node.domain) for region in (site.original, site.converted))
+            yield Change("opset", breach if was in (now, None) else f"{breach}; the opset was {was}")
+            return
 
 
 def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], list[ir.Node]]:

@@ -28,6 +28,8 @@ class RegionRunner:
     ) -> list[Value] | Failure:
         """Returns the region's outputs. `read` gives each input, and `keep` holds on to the session."""
         inputs = {name_of(value): read(value) for value in region.inputs}
+        for value in region.inputs:  # one may come from a node that could not run
+            learn_type(value, inputs[name_of(value)])
         if not any(map(kernel_of, region.nodes)):
             [outcome] = run_region([self.worker], region, inputs, keep=keep)
         elif len(region.nodes) == 1:

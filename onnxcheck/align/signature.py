@@ -1,6 +1,7 @@
 """Pairs the inputs and outputs of the converted model with those of the original."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -8,10 +9,23 @@ import onnx_ir as ir
 from onnxcheck.align.views import View, can_hold, layouts
 from onnxcheck.backends.base import Value
 from onnxcheck.errors import InputError
+from onnxcheck.findings import Kind
+from onnxcheck.graph.declarations import declaration_of
 from onnxcheck.graph.region import name_of
 from onnxcheck.graph.save import fits
 from onnxcheck.inputs.signature import show
 from onnxcheck.numerics.dtypes import is_integer
+
+Dims = list[int | ir.SymbolicDim]
+_Dim = TypeVar("_Dim")
+
+
+class Rejected(Exception):
+    """The converted model does not take a sample. `original` is None if it wants an input that is new."""
+
+    def __init__(self, kind: Kind, message: str, original: ir.Value | None, converted: ir.Value) -> None:
+        super().__init__(message)
+        self.kind, self.original, self.converted = kind, original, converted
 
 
 class Signature:
@@ -19,7 +33,7 @@ class Signature:
 
     def __init__(self, original: ir.Graph, converted: ir.Graph, names: Mapping[str, str]) -> None:
         """Matches by `names`, then by equal names, then by type and shape in the order listed."""
-        self._original, self._converted = original, converted
+        self.original, self.converted = original, converted
         sides = [(original.inputs, converted.inputs), (original.outputs, converted.outputs)]
         for was, now in names.items():
             if not any(was in map(name_of, one) and now in map(name_of, other) for one, other in sides):
@@ -28,32 +42,48 @@ class Signature:
             raise self.refusal("--map gives one name to two tensors")
         self.guessed: list[str] = []  # matched by their order alone
         self.inputs, self.outputs = (_matched(one, other, names, self.guessed) for one, other in sides)
-        for value in converted.inputs:
-            if value not in self.inputs.values() and not value.is_initializer():
-                raise self.refusal(f"nothing matches the converted model's input {value.name!r}")
         for value in original.inputs:
-            if (match := self.inputs.get(name_of(value))) and not _is_alike(value, match):
+            if names.get(name_of(value), value.name) != value.name and not _is_alike(
+                value, self.inputs[name_of(value)]
+            ):
                 raise self.refusal(f"the input {value.name!r} has another type or shape")
-        if not self.outputs:
-            raise self.refusal("no output matches")
+        if not self.outputs and len(original.outputs) == len(converted.outputs) == 1:
+            self.outputs = {name_of(original.outputs[0]): converted.outputs[0]}
 
     def refusal(self, cause: str) -> InputError:
         """Returns an error that shows both signatures."""
         return InputError(
-            f"{cause}. The original is {_listing(self._original)}, and the converted model is "
-            f"{_listing(self._converted)}. --map ORIGINAL=CONVERTED pairs two names"
+            f"{cause}. The original is {_listing(self.original)}, and the converted model is "
+            f"{_listing(self.converted)}. --map ORIGINAL=CONVERTED pairs two names"
         )
 
-    def views(self, feeds: Mapping[str, Value], label: str) -> dict[str, View]:
-        """Returns the form in which the converted model takes each of these inputs of the original."""
-        return {
-            name: _view(feeds[name], value, label) for name, value in self.inputs.items() if name in feeds
-        }
+    def views(self, feeds: Mapping[str, Value]) -> dict[str, View]:
+        """Returns the form in which the converted model takes each of these inputs. Raises `Rejected`."""
+        originals = {name_of(value): value for value in self.original.inputs}
+        given = {name: value for name, value in self.inputs.items() if name in feeds}
+        for value in self.converted.inputs:
+            if value not in given.values() and not value.is_initializer():
+                raise self._lacking(value, originals)
+        return {name: _view(feeds[name], originals[name], value) for name, value in given.items()}
+
+    def takes(self, feeds: Mapping[str, Value]) -> bool:
+        """Tells whether the converted model's inputs allow this sample of the original's."""
+        try:
+            self.views(feeds)
+        except Rejected:
+            return False
+        return True
+
+    def _lacking(self, value: ir.Value, originals: Mapping[str, ir.Value]) -> Rejected:
+        """Returns the rejection for an input that gets no value. It may be one that was renamed and changed."""
+        left = [x for name, x in originals.items() if name not in self.inputs and not x.is_initializer()]
+        message = f"the converted model needs an input {value.name!r}, {declaration_of(value)}, and gets none"
+        return Rejected("error", message, left[0] if len(left) == 1 else None, value)
 
     def fixed_shapes(self) -> dict[str, list[int]]:
         """Returns the input shapes that the converter fixed, since generated inputs must suit both models."""
         shapes = {}
-        for value in self._original.inputs:
+        for value in self.original.inputs:
             other = self.inputs.get(name_of(value))
             if other and other.shape and other.shape.is_static() and not value.is_initializer():
                 shape = list(other.shape.numpy())
@@ -64,17 +94,32 @@ class Signature:
     def fixed_dims(self) -> dict[str, int]:
         """Returns the sizes that the converter gave to the original's named axes."""
         sizes = {}
-        for value in self._original.inputs:
+        for value in self.original.inputs:
             other = self.inputs.get(name_of(value))
-            if not (
-                other and value.shape and other.shape and _can_equal(list(value.shape), list(other.shape))
-            ):
+            dims = axes_in_order_of(value, other) if other else None
+            if not (other and other.shape and dims):
                 continue
-            for axis, size in zip(value.shape, other.shape, strict=True):
-                name = "" if isinstance(axis, int) else axis.value or ""
-                if name.isidentifier() and isinstance(size, int) and size > 0:
-                    sizes[name] = size
+            for axis, size in zip(dims, other.shape, strict=True):
+                if axis_name(axis).isidentifier() and isinstance(size, int) and size > 0:
+                    sizes[axis_name(axis)] = size
         return sizes
+
+
+def axes_in_order_of(original: ir.Value, converted: ir.Value) -> Dims | None:
+    """Returns the original's axes in the converted tensor's order, or None if the shapes are unknown or clash."""
+    if original.shape is None or converted.shape is None:
+        return None
+    return next((x for x in _orders(list(original.shape)) if _can_equal(x, list(converted.shape))), None)
+
+
+def axis_name(dim: int | ir.SymbolicDim) -> str:
+    """Returns the name of a free axis, and "" for any other."""
+    return "" if isinstance(dim, int) else dim.value or ""
+
+
+def is_fixed(dim: int | ir.SymbolicDim) -> bool:
+    """Tells whether an axis has one size. Some exporters write -1 for a free one."""
+    return isinstance(dim, int) and dim >= 0
 
 
 def _matched(
@@ -98,16 +143,23 @@ def _matched(
 
 
 def _is_alike(original: ir.Value, converted: ir.Value) -> bool:
-    if not (isinstance(original.type, ir.TensorType) and isinstance(converted.type, ir.TensorType)):
-        return original.type is None or converted.type is None or original.type == converted.type
-    if not can_hold(converted.type.dtype.numpy(), original.type.dtype.numpy()):
-        return False
-    if original.shape is None or converted.shape is None:
-        return True
-    return any(_can_equal(order, list(converted.shape)) for order in _orders(list(original.shape)))
+    are_tensors = isinstance(original.type, ir.TensorType) and isinstance(converted.type, ir.TensorType)
+    are_shaped = are_tensors and original.shape is not None and converted.shape is not None
+    return _types_agree(original, converted) and (
+        not are_shaped or axes_in_order_of(original, converted) is not None
+    )
 
 
-def _orders(dims: list[object]) -> list[list[object]]:
+def _types_agree(original: ir.Value, converted: ir.Value) -> bool:
+    was, now = original.type, converted.type
+    if not (isinstance(was, ir.TensorType) and isinstance(now, ir.TensorType)):
+        return was is None or now is None or was == now
+    return ir.DataType.UNDEFINED not in (was.dtype, now.dtype) and can_hold(
+        now.dtype.numpy(), was.dtype.numpy()
+    )
+
+
+def _orders(dims: list[_Dim]) -> list[list[_Dim]]:
     """Returns the axes as they are, with the channels moved last, and with them moved first."""
     if len(dims) < 3:
         return [dims]
@@ -121,25 +173,24 @@ def _can_equal(one: Sequence[object], other: Sequence[object]) -> bool:
     )
 
 
-def _view(data: Value, value: ir.Value, label: str) -> View:
-    if not isinstance(data, np.ndarray) or value.dtype is None or data.dtype.hasobject:
+def _view(data: Value, original: ir.Value, value: ir.Value) -> View:
+    subject = f"the converted model's input {value.name!r} is {declaration_of(value)}, and cannot take"
+    if not _types_agree(original, value):
+        raise Rejected("dtype", f"{subject} {str(original.type).lower()}", original, value)
+    if not isinstance(data, np.ndarray) or value.dtype is None:
         return View()
-    subject = f"{label}: the converted model's input {value.name!r} is {_declared(value)}, and cannot take"
-    orders: list[object] = [tuple(order) for order in _orders(list(data.shape))]
-    shape = next((x for x in orders if value.shape is None or _can_equal(x, list(value.shape))), None)  # type: ignore[arg-type]
-    if not isinstance(shape, tuple):
-        raise InputError(f"{subject} the shape {show(data.shape)}")
+    orders = [data.shape] if data.dtype.hasobject else map(tuple, _orders(list(data.shape)))
+    shape = next((x for x in orders if value.shape is None or _can_equal(x, list(value.shape))), None)
+    if shape is None:
+        raise Rejected("shape", f"{subject} the shape {show(data.shape)}", original, value)
+    if data.dtype.hasobject:
+        return View()
     view = View(data.dtype, value.dtype.numpy(), layout=next(layouts(data.shape, shape)))
     if is_integer(data.dtype) and not np.array_equal(view.decode(view.encode(data)), data):
-        raise InputError(f"{subject} values from {data.min()} to {data.max()}")
+        raise Rejected("dtype", f"{subject} values from {data.min()} to {data.max()}", original, value)
     return view
-
-
-def _declared(value: ir.Value) -> str:
-    dims = None if value.shape is None else [x if isinstance(x, int) else x.value for x in value.shape]
-    return f"{str(value.type).lower()}{'' if dims is None else show(dims)}"
 
 
 def _listing(graph: ir.Graph) -> str:
     sides = [value for value in graph.inputs if not value.is_initializer()], graph.outputs
-    return " -> ".join(f"({', '.join(f'{x.name}: {_declared(x)}' for x in side)})" for side in sides)
+    return " -> ".join(f"({', '.join(f'{x.name}: {declaration_of(x)}' for x in side)})" for side in sides)

@@ -27,7 +27,25 @@ def is_about_an_unknown_op(message: str) -> bool:
     return "not a registered" in message
 
 
+def lacks_the_op(message: str, op_type: str) -> bool:
+    """Tells whether ONNX Runtime has no definition of this op, in a domain that it knows."""
+    return f"No Op registered for {op_type} " in message
+
+
 def too_new_opset(message: str) -> tuple[str, str, str] | None:
     """Returns the domain, the model's opset and the latest supported one, if the message is about that."""
     found = re.search(r"Opset (\d+) is under development.*domain (\S+) is till opset (\d+)", message)
     return found and (found[2], found[1], found[3])
+
+
+def names_in(message: str) -> list[str]:
+    """Returns what a message quotes or brackets, and so may be the name of a node or a tensor. Nodes come first."""
+    patterns = (
+        r"Name:'(.*?)'",
+        r"[Nn]ode:? ?\((.*?)\)",
+        r"node[ _]name: ([^\s,)]+)",
+        r"'(.*?)'",
+        r'"(.*?)"',
+        r"\(([^()]*)\)",
+    )
+    return [name for pattern in patterns for name in re.findall(pattern, message) if name]

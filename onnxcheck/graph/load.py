@@ -8,11 +8,14 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx_ir.passes.common import InlinePass
 
 from onnxcheck.errors import InputError
 from onnxcheck.files import protect
-from onnxcheck.graph.outline import graphs_in
+from onnxcheck.graph.declarations import Declaration, declarations_in
+from onnxcheck.graph.defects import InvalidModel, shared_node_name, structural_defect
+from onnxcheck.graph.outline import graphs_in, outline
 from onnxcheck.graph.read import read_model
 from onnxcheck.graph.region import name_of, operands
 from onnxcheck.graph.weights import bind_weights
@@ -31,11 +34,18 @@ class Loaded:
     renamed: bool = False  # whether `model` has tensor names that `original` lacks
     calls: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # op type and inlined nodes
     node_names: set[str] = field(default_factory=set)  # those that the user's main graph and its bodies have
+    declared: dict[str, Declaration] = field(
+        default_factory=dict
+    )  # by the user's model, before any inference
+    mended: InvalidModel | None = (
+        None  # a defect that `model` no longer has, and for which runtimes refuse it
+    )
 
 
 def load(source: ModelSource) -> Loaded:
+    """Raises `InvalidModel` for a model that breaks ONNX's rules, and `InputError` for any other bad source."""
     path = None if isinstance(source, onnx.ModelProto | ir.Model) else Path(source)
-    label = str(path or "the model")
+    label, proto = label_of(source), None
     try:
         if isinstance(source, ir.Model):
             loaded = Loaded(source.clone(), label)
@@ -43,8 +53,7 @@ def load(source: ModelSource) -> Loaded:
             proto, binary = (
                 (source, False) if isinstance(source, onnx.ModelProto) else read_model(Path(source))
             )
-            if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
-                raise InputError("it is truncated or not an ONNX model: it lacks a version, graph or opset")
+            _require_a_model(proto)
             if any(graph.sparse_initializer for graph in graphs_in(proto.graph)):
                 raise InputError(
                     "it has sparse initializers, which onnxcheck does not read; store them dense"
@@ -59,9 +68,35 @@ def load(source: ModelSource) -> Loaded:
         cause: BaseException = error
         while cause.__cause__ and not isinstance(cause, InputError):
             cause = cause.__cause__
-        raise InputError(f"cannot load {label}: {' '.join(str(cause).split())[:400]}") from error
+        raise _refusal(label, cause, outline(source) if isinstance(source, ir.Model) else proto) from error
+    if proto and (defect := shared_node_name(proto.graph)):
+        loaded.mended = InvalidModel(defect.description, defect, proto.graph)
     protect(data | ({path} if path else set()))
     return loaded
+
+
+def label_of(source: ModelSource) -> str:
+    """Returns what messages call a model."""
+    return "the model" if isinstance(source, onnx.ModelProto | ir.Model) else str(Path(source))
+
+
+def _require_a_model(proto: onnx.ModelProto) -> None:
+    """Other protobufs, such as a tensor, parse as a model too, but leave fields that a model does not have."""
+    parts = {"version": proto.ir_version, "graph": proto.HasField("graph"), "opset": proto.opset_import}
+    if lacking := [name for name, part in parts.items() if not part]:
+        if not proto.HasField("graph") and UnknownFieldSet(proto):
+            raise InputError("it is not an ONNX model: it lacks a graph")
+        raise InvalidModel(f"it is truncated or incomplete: it has no {' and no '.join(lacking)}")
+
+
+def _refusal(label: str, cause: BaseException, proto: onnx.ModelProto | None) -> InputError:
+    """Returns the error for a model that did not load. It is called invalid only for a defect that we can name."""
+    is_complete = proto is not None and proto.HasField("graph") and len(proto.opset_import) > 0
+    defect = structural_defect(proto) if proto and is_complete else None
+    if defect is None and isinstance(cause, InvalidModel):
+        defect = cause.defect
+    message = f"cannot load {label}: {' '.join(str(defect.description if defect else cause).split())[:400]}"
+    return InvalidModel(message, defect, proto and proto.graph) if defect else InputError(message)
 
 
 def _prepare(loaded: Loaded) -> None:
@@ -85,6 +120,7 @@ def _prepare(loaded: Loaded) -> None:
     values = [x for graph in graphs for x in (*graph.inputs, *graph.initializers.values())]
     values += [x for graph in graphs for node in graph for x in node.outputs if x.name or x.uses()]
     loaded.renamed |= _name_uniquely(dict.fromkeys([*model.graph.inputs, *model.graph.outputs, *values]))
+    loaded.declared = declarations_in(model)
     for node in model.graph.all_nodes():
         if node.op_identifier() == ("", "Constant", "") and node.outputs:
             node.outputs[0].const_value = ir.convenience.get_const_tensor(node.outputs[0], True)
@@ -137,10 +173,10 @@ def _inline(model: ir.Model) -> dict[str, tuple[str, list[str]]]:
 
 def _validate(model: ir.Model) -> None:
     if not model.graph.outputs:
-        raise InputError("its graph has no outputs")
+        raise InvalidModel("its graph has no outputs")
     for value in model.graph.inputs:
         if value.type is None:
-            raise InputError(f"its input {value.name!r} has no type")
+            raise InvalidModel.about(name_of(value), f"its input {value.name!r} has no type")
     for graph in model.graphs():
         needed = [*graph.outputs, *(value for node in graph for value in node.inputs if value is not None)]
         for value in needed:
@@ -148,7 +184,7 @@ def _validate(model: ir.Model) -> None:
                 raise InputError(f"nothing produces the tensor {value.name!r}")
         for node in graph:
             if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
-                raise InputError("it is corrupt: a name is not UTF-8")
+                raise InvalidModel("it is corrupt: a name is not UTF-8")
             if any(attr.type == ir.AttributeType.UNDEFINED for attr in node.attributes.values()):
                 raise InputError(f"node {node.name!r} has an attribute with no type")
             if node.domain not in model.opset_imports:

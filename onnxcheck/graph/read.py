@@ -9,6 +9,7 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from onnxcheck.errors import InputError
+from onnxcheck.graph.defects import InvalidModel
 
 _PROTOBUF_LIMIT = 2**31
 _TEXT = re.compile(rb"(\s|#.*\n)*<\s*ir_version")
@@ -25,7 +26,7 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
     except OSError as error:
         raise InputError(error.strerror or str(error)) from error
     if not data:
-        raise InputError("the file is empty")
+        raise InvalidModel("the file is empty")
     if bytes(data[:23]) == b"version https://git-lfs":
         raise InputError("it is a Git LFS pointer, not the model; fetch that with `git lfs pull`")
     if path.suffix.lower() in (".onnxtxt", ".onnxtext", ".txt") or _TEXT.match(data):

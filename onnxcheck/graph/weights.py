@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.errors import InputError
+from onnxcheck.graph.defects import InvalidModel
 from onnxcheck.numerics import dtypes
 
 
@@ -21,7 +22,9 @@ def bind_weights(model: ir.Model, path: Path | None) -> set[Path]:
             try:
                 return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
             except (ValueError, AssertionError) as error:
-                raise InputError(f"the data of {tensor.name!r} does not fit its type and shape") from error
+                raise InvalidModel.about(
+                    tensor.name, f"the data of {tensor.name!r} does not fit its type and shape"
+                ) from error
         if not isinstance(tensor, ir.ExternalTensor):
             return None
         file = _locate(tensor, path)
@@ -61,10 +64,10 @@ def _locate(tensor: ir.ExternalTensor, model_path: Path | None) -> Path:
     if ".." in Path(location).parts or not any(file.is_relative_to(home) for home in homes):
         raise InputError(f"its external data {location!r} is outside the model's folder")
     if not file.is_file():
-        raise InputError(f"its external data {folder / location} is missing")
+        raise InvalidModel.about(tensor.name, f"its external data {folder / location} is missing")
     if not 0 <= (tensor.offset or 0) <= file.stat().st_size - tensor.nbytes:
-        raise InputError(
-            f"its external data {folder / location} is truncated: it ends before {tensor.name!r}"
+        raise InvalidModel.about(
+            tensor.name, f"its external data {folder / location} is truncated: it ends before {tensor.name!r}"
         )
     return file
 

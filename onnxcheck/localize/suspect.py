@@ -22,6 +22,7 @@ class Suspect:
     sample: int = 0
     shrink_above: float | None = None  # see `Judgement`
     harm: str = ""  # what it does to the model's outputs, if only that makes it a fault
+    cause: str = ""  # if it is known without shrinking
 
     def finding(self, **known: Any) -> Finding:
         """Returns a finding with the `known` fields. With nothing more known, the whole region is to blame."""
@@ -32,6 +33,7 @@ class Suspect:
             "places": [names],
             "op_types": [node.op_type for node in nodes],
             "sample": self.sample,
+            "cause": self.cause,
             "remarks": [self.harm] if self.harm else [],
             "subgraph": subgraph(self.region, self.inputs or {}),
         }

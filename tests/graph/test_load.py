@@ -37,7 +37,10 @@ def test_a_model_as_users_save_it(tmp_path, name, data):
         (b"<!DOCTYPE html><html>Not found</html>", "not an ONNX model"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS"),
         (TEXT.replace("Relu (normed)", "Relu (normed").encode(), "not valid ONNX text"),
-        (model(SIN[0], "y = Sin (z)").SerializeToString(), "nothing produces the tensor 'z'"),
+        (
+            model(SIN[0], "y = Sin (z)").SerializeToString(),
+            "nothing produces the tensor 'z', which the Sin node",
+        ),
         (model(SIN[0], "a = Add (x, y) y = Sin (a)").SerializeToString(), "cycle"),
         (model(SIN[0], "y = my.Op (x)").SerializeToString(), "not imported"),
     ],

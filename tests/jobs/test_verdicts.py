@@ -176,8 +176,7 @@ def test_a_sweep_needs_half_of_its_cases():
     assert onnxcheck.conformance(cases=supported).verdict == "pass"
 
 
-@both_jobs
-def test_a_model_that_neither_side_can_run_is_no_pass(job):
+def test_a_model_that_neither_side_can_run_is_no_pass():
     """The declared length of `longer` is wrong, which shows only when a run of the whole reuses a buffer."""
     body = "a = Neg (x) b = Abs (a) longer = Concat <axis = 0> (b, b) y = Relu (longer)"
     stale = model("(float[n] x) => (float[m] y)", body)
@@ -185,7 +184,9 @@ def test_a_model_that_neither_side_can_run_is_no_pass(job):
         onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n"])
         for name in ("a", "b", "longer")
     )
-    report = job(stale)
+    [finding] = onnxcheck.check(stale).findings
+    assert (finding.nodes, finding.wrong_side) == (["longer"], "both")
+    report = compare_with_itself(stale)
     assert_inconclusive(report, "not together")
     assert "neither side can run" in report.not_checked[0]
 

@@ -19,6 +19,8 @@ from onnxcheck.jobs.check.zero_signs import zero_sign_suspect
 from onnxcheck.jobs.results import EndToEnd
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.uncut_model import UncutModel
+from onnxcheck.jobs.whole_failure import FailedRun
+from onnxcheck.judge import symptoms
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.judge.visibility import differ_visibly
@@ -97,6 +99,9 @@ class WholeModelStage:
             return False
         else:
             judgement = judge_failed_whole_model(outcome, partial(self.pair.reference.run, job))
+            if suspect := self._fault_of_the_model(model, run, outcome, judgement):
+                result.suspects.append(suspect)
+                return False
         result.notes += judgement.notes
         result.gap = gap_left_by(judgement)
         if judgement.symptom:
@@ -106,6 +111,22 @@ class WholeModelStage:
         everything = Region.carve(list(model.model.graph.all_nodes()), [], model.model.opset_imports)
         result.fallback = (result.fallback or set()) | fell_back(everything, outcome)
         return True
+
+    def _fault_of_the_model(
+        self, model: UncutModel, run: SampleRun, failure: Failure, judgement: Judgement
+    ) -> Suspect | None:
+        """Returns the node to blame if both sides fail, or if the candidate does for a false declaration."""
+        if failure.kind != "error":
+            return None
+        failed = FailedRun(self.loaded, self.pair.candidate, run.sample.feeds, run.recorded(), model.fed)
+        on_both_sides = judgement.status == "refused"
+        culprit = failed.culprit() if on_both_sides else failed.misdeclared()
+        if not (culprit and culprit.node and (on_both_sides or culprit.is_proved)):
+            return None
+        region = Region.carve([culprit.node], culprit.node.outputs, model.model.opset_imports)
+        symptom = symptoms.of_failure(failure, "both" if on_both_sides else "candidate")
+        cause = culprit.cause or "the nodes run apart, but not together"
+        return Suspect(region, None, symptom, run.number, cause=cause)
 
     def _follows_from_known(self, failure: Failure) -> bool:
         """Tells whether a region's fault explains a failure. A wrong value can make a later node reject it."""

@@ -53,19 +53,26 @@ def compare(
     with settings.workers(reference, candidate) as workers:
         from onnxcheck.align.signature import Signature
         from onnxcheck.backends.pair import Pair
+        from onnxcheck.graph.defects import InvalidModel
         from onnxcheck.graph.infer import infer
-        from onnxcheck.graph.load import load
+        from onnxcheck.graph.load import label_of, load
         from onnxcheck.inputs.samples import gather_samples
+        from onnxcheck.jobs.compare.broken import load_converted, report_on_invalid, require_an_output
         from onnxcheck.jobs.compare.goal import Goal
         from onnxcheck.jobs.compare.runner import CompareRunner
 
         settings.tell("loading")
-        before, after = load(original), load(converted)
+        before = load(original)
         infer(before.model)
-        infer(after.model)
         graph = before.model.graph
-        signature = Signature(graph, after.model.graph, names or {})
         goal = Goal.of(graph, listed(outputs), mask, max_error)
+        try:
+            after = load_converted(converted, before)
+            signature = Signature(graph, after.model.graph, names or {})
+            require_an_output(signature, goal)
+        except InvalidModel as invalid:
+            samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
+            return report_on_invalid(before, label_of(converted), invalid, Pair(*workers), samples, started)
         if not inputs:
             dims = {**signature.fixed_dims(), **(dims or {})}
             shapes = {**signature.fixed_shapes(), **(shapes or {})}

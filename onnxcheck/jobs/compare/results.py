@@ -47,6 +47,7 @@ class SiteResults:
         self._provisional: dict[Place, Finding] = {}  # see `Judgement.provisional`
         self._cleared: set[Place] = set()  # the sites that some sample has cleared of that
         self._costs: dict[Place, _Cost] = {}
+        self._has_rejection = False
 
     def add_sample(self, alignment: Alignment, judged: Sequence[JudgedSite], sample: int) -> None:
         """Takes the judged sites of one sample."""
@@ -76,11 +77,21 @@ class SiteResults:
         )
 
     def add_finding(self, finding: Finding) -> None:
-        """Takes a finding about the model as a whole. With no nodes, it goes to the one that makes its output."""
-        nodes = finding.nodes or self._producer_of(finding.output)
+        """Takes a finding about the model as a whole.
+
+        With no nodes, it goes to the one that makes its output, or else the model's first output.
+        """
+        nodes = finding.nodes or self._producer_of(finding.output or next(iter(self._outputs)))
         places = finding.places or [nodes]
         finding = replace(finding, nodes=nodes, places=places, op_types=self._op_types(places[0]))
         self._findings.setdefault(("whole", finding.kind, *nodes), finding)
+
+    def add_rejection(self, finding: Finding) -> None:
+        """Takes the finding for a sample that the converted model does not take. Only the first one counts."""
+        self._ledger.leave_out(Gap("the inputs that the converted model does not take"))
+        if not self._has_rejection:
+            self.add_finding(finding)
+        self._has_rejection = True
 
     def blame(self, finding: Finding, output: str) -> None:
         """Takes a fault of one output. With no nodes, the one that makes the output stands for it."""
@@ -133,7 +144,7 @@ class SiteResults:
         places = (set(place) for finding in self._findings.values() for place in finding.places)
         if not any(place <= set(culprits) or place >= set(culprits) for place in places if place):
             finding = self._site_finding(alignment, judged, sample)
-            self._merge(finding, whatever_the_ops=judgement.of_the_backend)
+            self._merge(finding, judgement)
 
     def _add_errors(self, alignment: Alignment, judged: JudgedSite) -> None:
         site = judged.site
@@ -173,10 +184,11 @@ class SiteResults:
             **asdict(symptom), nodes=names, places=[names], op_types=op_types, sample=sample, cause=cause
         )
 
-    def _merge(self, finding: Finding, *, whatever_the_ops: bool) -> None:
+    def _merge(self, finding: Finding, judgement: Judgement) -> None:
         """Adds a site's finding, as a further place of an earlier one if the same ops changed in the same way."""
-        ops = () if whatever_the_ops else finding.op_types
-        key = finding.kind, *ops, finding.cause or tuple(finding.nodes)
+        ops = () if judgement.of_the_backend else finding.op_types
+        alike = finding.kind, *ops, finding.cause or tuple(finding.nodes)
+        key = "cannot run" if judgement.breaks_the_model else alike
         first = self._findings.setdefault(key, finding)
         if finding.nodes not in first.places:
             nodes = list(dict.fromkeys(first.nodes + finding.nodes))

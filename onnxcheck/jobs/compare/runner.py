@@ -12,18 +12,18 @@ After the last sample, the end-to-end error is held to --max-error (`accuracy`),
 
 from collections.abc import Sequence
 
-from onnxcheck.align.signature import Signature
+from onnxcheck.align.signature import Rejected, Signature
 from onnxcheck.align.store import Store
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import Interrupted
-from onnxcheck.findings import Finding, Note, Remedy, Report
+from onnxcheck.findings import Note, Remedy, Report
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
-from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.accuracy import Accuracy
+from onnxcheck.jobs.compare.broken import one_breakdown
 from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.interface import interface_notes, lacking_outputs, refuse_wrong_guess, rejection
 from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
@@ -83,9 +83,13 @@ class CompareRunner:
             models = self._original, self._converted
             judge = SiteJudge(self._policy)
             aligner = Aligner(models, self._signature, self._pair, store, judge.same_function)
-            aligned = aligner.align(sample, self._goal)
-            judged = judge_sites(aligned, self._pair, judge, self._settings)
-            self._refuse_wrong_guess(aligned, judged)
+            try:
+                aligned = aligner.align(sample, self._goal)
+            except Rejected as rejected:
+                self._results.add_rejection(rejection(rejected, *models, number))
+                return
+            judged = one_breakdown(aligned.alignment, judge_sites(aligned, self._pair, judge, self._settings))
+            refuse_wrong_guess(self._signature, aligned, judged)
             self._results.add_sample(aligned.alignment, judged, number)
             if not self._must_stop():
                 self._run_whole(aligned, judged, number)
@@ -107,40 +111,10 @@ class CompareRunner:
             self._budget.add_sample(aligned, judged, max(result.errors.values()))
 
     def _check_signature(self) -> None:
-        signature, graph = self._signature, self._original.model.graph
-        for name in self._goal.outputs:
-            if name not in signature.outputs:
-                message = f"the converted model lacks the output {name!r}"
-                advice = "if that is intended, name the others with --outputs; if it was renamed, use --map"
-                lacking = Finding(
-                    kind="shape", wrong_side="candidate", message=message, nodes=[], cause=advice
-                )
-                self._results.blame(lacking, name)
-        dropped = [
-            name_of(x) for x in graph.inputs if x.name not in signature.inputs and not x.is_initializer()
-        ]
-        if dropped:
-            self._ledger.note(
-                Note(kind="signature", message=f"the converted model has no input {listed(dropped)}")
-            )
-        guessed = [f"{x}={signature.inputs[x].name}" for x in signature.guessed if x in signature.inputs]
-        if guessed:
-            message = f"inputs were matched by their order: {', '.join(guessed)}; --map says otherwise"
-            self._ledger.note(Note(kind="signature", message=message))
-
-    def _refuse_wrong_guess(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> None:
-        """Raises `InputError` if a site fails because inputs that were paired by their order are swapped."""
-        alignment = aligned.alignment
-        guessed = {
-            x: name for name, x in alignment.original.inputs.items() if name in self._signature.guessed
-        }
-        for site in (each.site for each in judged if each.judgement.symptom):
-            wanted = [value for value in site.original.inputs if value in guessed]
-            twins = (alignment.twins[value].original for value in site.converted.inputs)
-            if wanted != [value for value in twins if value in guessed]:
-                raise self._signature.refusal(
-                    f"the inputs {listed(guessed.values())} do not match in their order"
-                )
+        for note in interface_notes(self._signature):
+            self._ledger.note(note)
+        if lacking := lacking_outputs(self._signature, self._goal.outputs):
+            self._results.add_finding(lacking)
 
     def _judge_end_to_end(self) -> None:
         missed = self._accuracy.missed_budget()

@@ -21,6 +21,7 @@ from onnxcheck.align.trace import Trace
 from onnxcheck.align.views import View, can_hold, grid_of, layouts
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
+from onnxcheck.backends.worker import Worker
 from onnxcheck.errors import InputError
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
@@ -74,9 +75,12 @@ class Aligner:
     referee: Referee
 
     def align(self, sample: Sample, goal: Goal) -> AlignedSample:
-        """Aligns the models on one sample. Raises `InputError` if the original fails."""
-        views = self.signature.views(sample.feeds, sample.label)
-        original = self._record_original(sample)
+        """Aligns the models on one sample.
+
+        Raises `InputError` if the original fails, and `Rejected` if only the converted model refuses the inputs.
+        """
+        original = record_original(self.models[0], self.pair.reference, sample, self.store)
+        views = self.signature.views(sample.feeds)
         detours = Detours()
         alignment, outputs = self._align(original, views, detours)
         for number in itertools.count():
@@ -88,22 +92,7 @@ class Aligner:
         branches = alignment.converted.branches
         swapped = [branches[name].nodes[-1].outputs[0] for name in branches if name in detours.swapped]
         right = {name: original[original.outputs[name]] for name in goal.outputs if name in outputs}
-        if not right:
-            raise InputError(
-                f"--outputs {goal.outputs[0]}: the converted model has no such output; try --map"
-            )
         return AlignedSample(alignment, OutputMeter(goal, right, sample.feeds), outputs, swapped)
-
-    def _record_original(self, sample: Sample) -> Trace:
-        loaded = self.models[0]
-        original = record(loaded.model, self.pair.reference, sample.feeds, self.store)
-        if original.breakdown:
-            node, message = original.breakdown.node, original.breakdown.failure.message
-            raise InputError(
-                f"{loaded.label}: the reference cannot run the {node.op_type} node {own_name(node)!r}: "
-                f"{message}{advice(sample, message)}"
-            )
-        return original
 
     def _align(
         self, original: Trace, views: Mapping[str, View], detours: Detours
@@ -127,6 +116,18 @@ class Aligner:
             outputs[name] = ConvertedOutput(converted_name, value, view)
             fixed[value] = Twin(original.outputs[name], view)
         return align(original, converted, fixed, self.referee), outputs
+
+
+def record_original(loaded: Loaded, reference: Worker, sample: Sample, store: Store) -> Trace:
+    """Runs the original on a sample. Raises `InputError` if it fails, since there is then nothing to compare with."""
+    original = record(loaded.model, reference, sample.feeds, store)
+    if original.breakdown:
+        node, message = original.breakdown.node, original.breakdown.failure.message
+        raise InputError(
+            f"{loaded.label}: the reference cannot run the {node.op_type} node {own_name(node)!r}: "
+            f"{message}{advice(sample, message)}"
+        )
+    return original
 
 
 def _matched_outputs(original: Trace, converted: Trace, signature: Signature) -> dict[str, str]:

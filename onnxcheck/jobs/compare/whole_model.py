@@ -19,6 +19,7 @@ from onnxcheck.findings import Finding, Note, Symptom
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of, subgraphs
 from onnxcheck.inputs.signature import listed
+from onnxcheck.jobs.compare.broken import broken_as_a_whole
 from onnxcheck.jobs.compare.goal import OutputMeter
 from onnxcheck.jobs.compare.reason import origin_of_special_values
 from onnxcheck.jobs.compare.replay import Replayer
@@ -102,6 +103,10 @@ class WholeModelStage:
             outcome = self.pair.candidate.run(job)
             if isinstance(outcome, Failure):
                 judgement = judge_failed_whole_model(outcome, lambda: self._of_original)
+                if judge and isinstance(self._of_original, Outputs):
+                    models = self.original, self.converted
+                    if found := broken_as_a_whole(models, aligned.alignment, model, outcome, self.pair):
+                        return WholeModelResult(findings=[structs.replace(found, sample=sample)])
             else:
                 for_oracle = model.as_region(model.feeds, model.recorded)
                 run = WholeRun(self.pair, job, outcome, model.output_names, for_oracle)

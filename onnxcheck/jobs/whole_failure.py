@@ -1,0 +1,149 @@
+"""Finds the node to blame when a model cannot run uncut, for `check` and `compare` alike.
+
+Cutting a model drops what it declares of its inner tensors, so that is the first suspect. It is convicted by
+experiment: the model runs without the declarations, and fails again once that one is back.
+"""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxcheck.backends.base import Value
+from onnxcheck.backends.messages import names_in
+from onnxcheck.backends.outcome import Failure, Outcome, Outputs
+from onnxcheck.backends.worker import Worker
+from onnxcheck.graph.declarations import (
+    Declaration,
+    axis_sizes,
+    declaration_of,
+    declaring,
+    falsehood,
+    inner_values,
+)
+from onnxcheck.graph.infer import infer
+from onnxcheck.graph.load import Loaded
+from onnxcheck.graph.region import name_of, subgraphs
+from onnxcheck.jobs.uncut_model import UncutModel
+
+
+class Culprit(NamedTuple):
+    """The node at which a model fails, and why, if that is known."""
+
+    node: ir.Node | None  # None if it is about the model as a whole
+    cause: str = ""
+    is_proved: bool = False  # the model is at fault, whichever backends mind that
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    """A model that a worker cannot run on one sample. The last three fields are as in `UncutModel`."""
+
+    loaded: Loaded
+    worker: Worker
+    feeds: Mapping[str, Value]
+    recorded: Mapping[str, Value]
+    fed: Sequence[ir.Node]
+
+    def culprit(self) -> Culprit | None:
+        """Returns the node with a declaration that makes the model fail, or else the one that the error names."""
+        return self.misdeclared() or self.named_by_the_error()
+
+    def misdeclared(self) -> Culprit | None:
+        """Returns the node whose result is declared such that the model fails, if there is one."""
+        declared = self.loaded.declared
+        # The ops of a library may have no inference, and then need their types.
+        types_only = {name: Declaration(each.type, None) for name, each in declared.items()}
+        harmless = next((x for x in (types_only, {}) if declared and self._runs(x)), None)
+        if harmless is None:
+            return None
+        truths = self._truths(harmless)
+        false = {name for name, each in declared.items() if each.contradicts(truths[name], self._sizes)}
+        # Two declarations can clash, so those that are known to be false come back last.
+        order = sorted(declared, key=false.__contains__)
+
+        def fails_with(count: int) -> bool:
+            return not self._runs(harmless | {name: declared[name] for name in order[: count + 1]})
+
+        position = bisect_left(range(len(order)), True, key=fails_with)
+        if position == len(order):
+            return None
+        name = order[position]
+        if name in false:
+            return Culprit(
+                self._maker(name), falsehood(name, declared[name], truths[name], self._sizes), True
+            )
+        cause = f"the model declares {name!r} as {declared[name]}, and runs without that"
+        return Culprit(self._maker(name), cause)
+
+    def runs_at(self, ir_version: int) -> bool:
+        """Tells whether the model runs once it states another version of the file format."""
+        model = declaring(self.loaded.model, self.loaded.declared)
+        model.ir_version = ir_version
+        return isinstance(self._run(model), Outputs)
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        shapes = {name: data.shape for name, data in self.feeds.items() if isinstance(data, np.ndarray)}
+        return axis_sizes(self.loaded.model.graph, shapes)
+
+    def named_by_the_error(self) -> Culprit | None:
+        """Runs our copy of the model, in which every node has a name, and reads the error."""
+        model = self.loaded.model
+        outcome = self._run(declaring(model, self.loaded.declared))
+        if not isinstance(outcome, Failure):
+            outcome = self._run(None)
+        nodes = list(model.graph.all_nodes())
+        known = {name_of(value): node for node in reversed(nodes) for value in node.inputs if value}
+        known |= {name_of(value): node for node in nodes for value in node.outputs if value.name}
+        named = {name_of(node): node for node in nodes}
+        mentioned = names_in(outcome.message) if isinstance(outcome, Failure) else []
+        found = [table[name] for table in (named, known) for name in mentioned if name in table]
+        return Culprit(found[0]) if found else None
+
+    def _truths(self, harmless: Mapping[str, Declaration]) -> dict[str, Declaration]:
+        """Returns each tensor's type by inference, and its shape from a run, or in a subgraph by inference too."""
+        model = declaring(self.loaded.model, harmless)
+        infer(model)
+        truths = {name_of(value): declaration_of(value) for value in inner_values(model)}
+        model = declaring(self.loaded.model, harmless)
+        made = [value for node in model.graph for value in node.outputs if value.name in self.loaded.declared]
+        tensors = [value for value in made if isinstance(truths[name_of(value)].type, ir.TensorType)]
+        for value in tensors:
+            shape = ir.Value(name=f"{value.name}/shape by onnxcheck")
+            model.graph.append(ir.node("Shape", [value], outputs=[shape], name=shape.name))
+            model.graph.outputs.append(shape)
+        outcome = self._run(model)
+        shapes = (
+            outcome.values[len(self.loaded.model.graph.outputs) :] if isinstance(outcome, Outputs) else []
+        )
+        for name, data in zip(map(name_of, tensors), shapes, strict=False):
+            truths[name] = Declaration(truths[name].type, ir.Shape(data.tolist()))
+        return truths
+
+    def _maker(self, tensor: str) -> ir.Node:
+        """Returns the node that makes a tensor, or whose subgraph has it as an input."""
+        for node in self.loaded.model.graph.all_nodes():
+            given = (value for body in subgraphs(node) for value in body.inputs)
+            if tensor in map(name_of, (*node.outputs, *given)):
+                return node
+        raise KeyError(tensor)
+
+    def _runs(self, declarations: Mapping[str, Declaration]) -> bool:
+        return isinstance(self._run(declaring(self.loaded.model, declarations)), Outputs)
+
+    def _run(self, copy: ir.Model | None) -> Outcome:
+        """Runs a copy of the model, or with None the model as it was given."""
+        loaded, fed = self.loaded, self.fed
+        if copy is not None:
+            namesakes = {node.name: node for node in copy.graph.all_nodes()}
+            loaded, fed = Loaded(copy, loaded.label), [namesakes[node.name] for node in self.fed]
+            for node, namesake in zip(self.fed, fed, strict=True):
+                for value, same in zip(node.outputs, namesake.outputs, strict=True):
+                    same.type = value.type
+        with UncutModel(loaded, fed) as model:
+            return self.worker.run(replace(model.job(self.feeds, self.recorded), key=None))
