@@ -293,6 +293,9 @@ def test_inputs_that_cannot_match_give_both_signatures(tmp_path):
         model("(float[4] p, float[2] q) => (float[6] y)", "y = Concat <axis = 0> (p, q)"), tmp_path / "b.onnx"
     )
     done = cli("compare", "a.onnx", "b.onnx", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "needs an input 'q', float[2]" in done.stdout
+    done = cli("compare", "a.onnx", "b.onnx", "--map", "a=q", cwd=tmp_path)
     assert done.returncode == 2
     assert all(text in done.stderr for text in ("(a: float[4])", "(p: float[4], q: float[2])"))
 
