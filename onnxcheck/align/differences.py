@@ -97,12 +97,12 @@ class DifferenceFinder:
             return []
         traces, regions = (alignment.original, alignment.converted), (site.original, site.converted)
         nodes = [self._models[side].working(traces[side], regions[side]) for side in (0, 1)]
-        found = [*_of_settings(alignment, site, nodes), *_of_rows(site, nodes)]
+        found = list(_of_rows(site, nodes))
         for side in (0, 1):
             own, others = nodes[side], list(nodes[1 - side].values())
             found += self._of_edges(site, side, list(own.values()), others)
             found += self._of_idle_nodes(site, side, traces[side], own, others)
-        return found
+        return [*found, *_of_settings(alignment, site, nodes)]
 
     def described(self, alignment: Alignment, site: Site, difference: Difference) -> str:
         """Returns what changed in the site, which takes longer to tell than that something did."""
@@ -196,16 +196,7 @@ def _is_same_edge(one: Edge, other: Edge, unit: float) -> bool:
         first, second = (x.at.astype(float) ** (1 + (x.kind == "floor")) for x in (one, other))
         return bool(np.allclose(first, second, unit, 0))
 
-    def numbers(node: ir.Node) -> dict[str, float]:
-        given = node.attributes.values()
-        return {
-            x.name: x.as_float() for x in given if x.type == ir.AttributeType.FLOAT and node.op_type != "Clip"
-        }
-
-    if one.node.op_type != other.node.op_type or numbers(one.node) != numbers(other.node):
-        return False
-    same_place = one.node.inputs.index(one.tensor) == other.node.inputs.index(other.tensor)
-    if one.at.size != other.at.size or not (same_place or one.kind == "bend"):
+    if one.rule != other.rule or one.at.size != other.at.size:
         return False
     return bool(np.allclose(one.at.astype(float).ravel(), other.at.astype(float).ravel(), unit, 0))
 

@@ -153,4 +153,5 @@ def end_to_end(report: Report) -> str:
     if others := [(x.unequal_share, x.output) for x in errors if x.unequal_share]:
         share, output = max(others)
         parts.append(f"{100 * share:.3g}% of the elements of {output} differ")
-    return "; ".join(parts) or ("every output is identical" if errors else "")
+    text = "; ".join(parts) or ("every output is identical" if errors else "")
+    return f"{text}, before the search" if text and report.search and report.search.judged else text

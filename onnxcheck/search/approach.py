@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import product
+from itertools import groupby, product
 
 import numpy as np
 import onnx_ir as ir
@@ -91,7 +91,7 @@ class Approach:
         return None
 
     def _attempts(self, aim: Aim, start: Trial, distance: float) -> Iterator[tuple[Trial, float]]:
-        """Yields the best of each way to change the inputs. Single elements come first, as the mildest."""
+        """Yields the best of each way to change the inputs, with its distance, and the mildest ways first."""
         names = self._inputs_behind(aim, start)
         for interval in intervals_in(aim.condition) if names else ():
             for trial in self._planted(aim.side, interval, start):
@@ -99,10 +99,14 @@ class Approach:
         for name in (name for name in names if start.feeds[name].dtype == bool):
             trial = start.changed({name: np.asarray(~start.feeds[name])}, f"{name} negated")
             yield trial, self._scout.distances(trial, [aim])[aim]
-        for knob in self._knobs(names, start):
-            for setting, closest in self._line_search(aim, start, knob, distance):
-                if trial := self._turned(start, knob, setting):
-                    yield trial, closest
+        for _, knobs in groupby(self._knobs(names, start), lambda knob: knob.names):
+            found = [
+                (turned, closest)
+                for knob in knobs
+                for setting, closest in self._line_search(aim, start, knob, distance)
+                if (turned := self._turned(start, knob, setting))
+            ]
+            yield from sorted(found, key=lambda each: (each[1], each[0].excess))
 
     def _inputs_behind(self, aim: Aim, start: Trial) -> list[str]:
         sources, renamed = self._sources[aim.side], self._scout.sides[aim.side].names
@@ -144,10 +148,10 @@ class Approach:
             wanted = margin + (0 if limit is None else float(limit.item()))
             inputs = {name: start.feeds[name].copy() for name in {x.input for x in sources.values()}}
             for source in sources.values():
-                inputs[source.input].flat[source.index] = source.giving(wanted, inputs[source.input].dtype)
+                inputs[source.input].flat[source.element] = source.giving(wanted, inputs[source.input].dtype)
             strain = Strain.EXAGGERATED if any(map(is_float_tensor, inputs.values())) else Strain.NONE
             first = next(iter(sources.values()))
-            step = f"the value {inputs[first.input].flat[first.index]:g} in {first.input}"
+            step = f"the value {inputs[first.input].flat[first.element]:g} in {first.input}"
             trial = start.changed(inputs, step, strain)
             if self._space.has_room_for(trial.feeds, start.feeds):
                 yield trial
@@ -156,8 +160,8 @@ class Approach:
         floats = [name for name in self._space.free_floats(start.feeds) if name in names]
         short = [name for name in names if start.feeds[name].size <= _MOST_ELEMENTS]
         settings = [x for x in short if x not in floats and start.feeds[x].dtype != bool]
-        groups: list[tuple[str, ...]] = [(name,) for name in (*settings, *floats)][:_MOST_INPUTS]
-        groups += [tuple(floats)] if len(floats) > 1 else []
+        groups: list[tuple[str, ...]] = [(name,) for name in (*settings, *floats)]
+        groups = [*groups[:_MOST_INPUTS], tuple(floats)] if len(floats) > 1 else groups[:_MOST_INPUTS]
         knobs = [_Knob(group, is_scale) for group, is_scale in product(groups, (True, False))]
         several = [name for name in short if (name,) in groups and start.feeds[name].size > 1]
         return knobs + [_Knob((name,), False, at) for name in several for at in range(start.feeds[name].size)]

@@ -5,7 +5,7 @@ they say nothing.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,7 +18,8 @@ from onnxcheck.search.conditions import Condition, Faint, Within
 from onnxcheck.search.ranges import Range, constant_of, operand
 
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_BENT_AT_ZERO = ("Abs", "Ceil", "Celu", "Elu", "Floor", "LeakyRelu", "PRelu", "Relu", "Selu")
+_MIRRORED = dict(zip(COMPARISONS, ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), strict=True))
+_BENT_AT_ZERO = ("Abs", "Ceil", "Celu", "Elu", "Floor", "LeakyRelu", "PRelu", "Selu")
 _NO_LIMIT = float(np.finfo(np.float32).max)  # what exporters write for a Clip without a bound
 _TINY = 5e-324  # the smallest float64 above zero
 
@@ -35,6 +36,7 @@ class Edge:
     tensor: ir.Value
     at: Array
     kind: Literal["bend", "jump", "epsilon", "floor"]
+    rule: Hashable = None  # what the node does there; equal for two spellings, as Relu and Max with zero are
 
     def sides(self, name: str, possible: Range) -> dict[str, Condition]:
         """Returns the conditions that exercise it, by their descriptions, but for those that cannot be met.
@@ -77,10 +79,14 @@ def _edges(node: ir.Node) -> Iterator[Edge]:
     if x is None:
         return
     get = node.attributes.get_float
-    for bend in _bends(node):
-        yield Edge(node, x, np.asarray(bend), "bend")
-    for jump in _jumps(node):
-        yield Edge(node, x, np.asarray(jump), "jump")
+    rule: Hashable = node.op_type, *(get(name) for name in ("alpha", "beta", "gamma", "bias"))
+    yield from (Edge(node, x, np.asarray(bend), "bend", rule) for bend in _bends(node))
+    yield from (Edge(node, x, np.asarray(jump), "jump", rule) for jump in _jumps(node))
+    if node.op_type == "Relu":
+        yield Edge(node, x, np.asarray(0.0), "bend", "Max")
+    for index, name, rule in ((1, "min", "Max"), (2, "max", "Min")) if node.op_type == "Clip" else ():
+        if (limit := operand(node, index, name)) is not None:
+            yield Edge(node, x, limit, "bend", rule)
     if "Norm" in node.op_type and node.op_type not in ("BatchNormalization", "Normalizer", "LpNormalization"):
         yield Edge(node, x, np.asarray(math.sqrt(abs(get("epsilon", 1e-5)))), "floor")
     if len(node.inputs) == 2 and node.op_type in ("Add", "Max", "Min", *COMPARISONS):
@@ -88,8 +94,12 @@ def _edges(node: ir.Node) -> Iterator[Edge]:
             limit = constant_of(other) if tensor and constant_of(tensor) is None else None
             if limit is None or tensor is None:
                 continue
-            if node.op_type != "Add":
-                yield Edge(node, tensor, limit, "jump" if node.op_type in COMPARISONS else "bend")
+            if node.op_type in COMPARISONS:
+                yield Edge(
+                    node, tensor, limit, "jump", node.op_type if tensor is x else _MIRRORED[node.op_type]
+                )
+            elif node.op_type != "Add":
+                yield Edge(node, tensor, limit, "bend", node.op_type)
             elif limit.size == 1 and 0 < abs(limit.item()) <= thresholds.EPSILON_MAX:
                 yield Edge(node, tensor, limit, "epsilon")
 
@@ -99,8 +109,6 @@ def _bends(node: ir.Node) -> list[Array | float]:
     match node.op_type:
         case op_type if op_type in _BENT_AT_ZERO:
             return [0.0]
-        case "Clip":
-            return [x for x in (operand(node, 1, "min"), operand(node, 2, "max")) if x is not None]
         case "HardSwish":
             return [-3.0, 3.0]
         case "HardSigmoid" if alpha := get("alpha", 0.2):

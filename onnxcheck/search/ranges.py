@@ -112,6 +112,11 @@ class Ranges:
             case "ReduceSum" | "CumSum":
                 low, high = self[node.inputs[0]]
                 return -math.inf if low < 0 else 0, math.inf if high > 0 else 0
+            case "Div" | "Reciprocal" if all(self[x][0] >= 0 for x in node.inputs):
+                return _NOT_NEGATIVE
+            case "Div" if (by := constant_of(node.inputs[1])) is not None and by.size == 1 and by.item() > 0:
+                low, high = self[node.inputs[0]]
+                return (low / by.item(), high / by.item()) if by.dtype.kind == "f" else ANYTHING
             case "Pow" if (power := constant_of(node.inputs[1])) is not None and not (power % 2).any():
                 return _NOT_NEGATIVE
             case "Concat" | "Where":

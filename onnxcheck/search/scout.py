@@ -63,7 +63,7 @@ class Scout(ExitStack):
 
     def distances(self, trial: Trial, aims: Sequence[Aim]) -> dict[Aim, float]:
         """Returns how far a trial is from each aim."""
-        found = {}
+        found: dict[Aim, float] = {}
         for side in {aim.side for aim in aims}:
             own = [aim for aim in aims if aim.side == side]
             tensors = self.tensors(trial, side, [name for aim in own for name in aim.condition.tensors])

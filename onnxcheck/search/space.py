@@ -114,7 +114,7 @@ class InputSpace:
         was, now = self._rehearse(before, feeds), self._rehearse(after, kept)
         if (now.broken and not was.broken) or not self._fits(now, was, max(sizes.values())):
             return None
-        old_needs, changed = self._needs(before, was), {}
+        old_needs, changed = self._needs(before, was), dict[str, Value]()
         for name, need in self._needs(after, now).items():
             is_data = need is None or (need.exact is None and need.pattern == "random")
             if name in kept and (need == old_needs[name] or not self.signature[name].required):
@@ -140,7 +140,7 @@ class InputSpace:
             data = feeds[name]
             if data.dtype.hasobject or not data.size or (need and need.exact is not None):
                 continue
-            fresh = generate(self.signature[name], data.shape, need, self.rng)
+            fresh: Value = generate(self.signature[name], data.shape, need, self.rng)
             if is_float_tensor(data):
                 spread = np.nanstd(data.astype(np.float64)) if need is None and data.size > 1 else 1.0
                 fresh = np.asarray(0.75 * data + 0.25 * (spread or 1.0) * fresh).astype(data.dtype)

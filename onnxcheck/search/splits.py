@@ -80,7 +80,7 @@ class Splits:
             wanted = _rows(ensemble.forest, nodes[chosen], values[chosen], width, self._rng)
             inputs = {name: batch.feeds[name].copy() for name in {x.input for x in sources.values()}}
             for feature, source in sources.items():
-                column = inputs[source.input].reshape(rows, -1)[:, source.index]
+                column = inputs[source.input].reshape(rows, -1)[:, source.element]
                 column[:] = source.giving(wanted[:, feature], column.dtype)
             step = "values at the splits of the trees"
             yield batch.changed(inputs, step, Strain.EXAGGERATED, is_decisive=batch is not start or not first)

@@ -19,10 +19,10 @@ _MAX_PAIRS = 1 << 24  # of elements whose correlations are held at once
 
 
 class Source(NamedTuple):
-    """An element of a tensor is `slope` times the element `index` of a flattened input, plus `offset`."""
+    """An element of a tensor is `slope` times `element` of a flattened input, plus `offset`."""
 
     input: str
-    index: int
+    element: int
     slope: float
     offset: float
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcheck.align.alignment import Site
-from onnxcheck.align.signature import Signature
+from onnxcheck.align.signature import Rejected, Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.views import Layout, View
 from onnxcheck.backends.base import Value
@@ -19,6 +19,7 @@ from onnxcheck.findings import Finding
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
+from onnxcheck.jobs.compare.broken import one_breakdown
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sample import AlignedSample, Aligner, ConvertedOutput
@@ -101,8 +102,8 @@ class CompareSearch(SearchStage):
     def _encode(self, feeds: Feeds) -> Feeds | None:
         signature = self._comparison.signature
         try:
-            views = signature.views(feeds, "")
-        except InputError:
+            views = signature.views(feeds)
+        except Rejected:
             return None
         return {name_of(signature.inputs[name]): view.encode(feeds[name]) for name, view in views.items()}
 
@@ -127,10 +128,15 @@ class CompareSearch(SearchStage):
                 out_of_range.extend([(type_name, site)] if type_name else [])
                 return _OUT_OF_RANGE if type_name else judgement
 
-            judged = judge_sites(aligned, comparison.pair, judge, self._settings, excused)
+            judged = judge_sites(aligned, comparison.pair, judge, self._settings, excused, ranks=False)
+            judged = one_breakdown(aligned.alignment, judged)
             results.add_sample(aligned.alignment, judged, number)
             if not (results.findings() or self.has_findings()):
-                for finding in self._of_whole_models(aligned, judged, trial, number):
+                findings = self._of_whole_models(aligned, judged, trial, number)
+                if any(x.kind == "special" for x in findings):  # it takes the impacts to tell where it begins
+                    judged = judge_sites(aligned, comparison.pair, judge, self._settings, excused)
+                    findings = self._of_whole_models(aligned, judged, trial, number)
+                for finding in findings:
                     results.add_finding(finding)
             self._unexercised.add_sample(aligned.alignment, judged)
         findings = [x for x in results.findings() if self._is_news(x, met)]

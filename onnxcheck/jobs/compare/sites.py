@@ -41,11 +41,18 @@ class JudgedSite:
 
 
 def judge_sites(
-    aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: Settings, excuse: Excuse | None = None
+    aligned: AlignedSample,
+    pair: Pair,
+    judge: SiteJudge,
+    settings: Settings,
+    excuse: Excuse | None = None,
+    *,
+    ranks: bool = True,
 ) -> list[JudgedSite]:
     """Returns the sites in the converted model's order. With --fail-fast, they end at the first that fails.
 
-    A searched sample comes with an `excuse`. Only faults count there, so its sound sites are not ranked.
+    A searched sample comes with an `excuse`, and is judged as written only. Without `ranks`, only the sites that
+    fail get an impact.
     """
     alignment, policy = aligned.alignment, judge.policy
     fits, judgements = dict[Site, list[Fit]](), dict[Site, Judgement]()
@@ -72,7 +79,7 @@ def judge_sites(
     stand_ins = _stand_ins(alignment, list(judgements))
     wrong = {x for site, judgement in judgements.items() if judgement.symptom for x in stand_ins[site]}
     measurable = [site for site in judgements if stand_ins[site] == [site]]
-    lossy = [site for site in measurable if not (excuse or site in wrong) and _adds_error(alignment, site)]
+    lossy = [site for site in measurable if ranks and site not in wrong and _adds_error(alignment, site)]
     lossy.sort(key=lambda site: -site.error)
     ranked, unranked = lossy[: thresholds.MAX_RANKED_SITES], set(lossy[thresholds.MAX_RANKED_SITES :])
     meter = ImpactMeter(alignment, aligned.meter, pair, partial(settings.tell, "impacts"))

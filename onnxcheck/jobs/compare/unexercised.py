@@ -81,12 +81,12 @@ def _names_in(site: Site) -> list[tuple[int, str]]:
 
 
 def _ways_of(trace: Trace, side: int) -> list[Way]:
-    names = {name: own_name(ir.Value(name=name)) for name in trace.branches}
-    ways = [
-        Way(side, names[name], "then_branch" if x.then else "else_branch")
-        for name, x in trace.branches.items()
-    ]
-    return ways + [Way(side, own_name(loop), "body") for loop in trace.carried]
+    """Returns the ways that were aligned, and those that the model took by itself where it was sent down others."""
+    ways = [Way(side, own_name(loop), "body") for loop in trace.carried]
+    for name, branch in trace.branches.items():
+        for then in {branch.then, bool(trace[branch.condition].item())}:
+            ways.append(Way(side, own_name(ir.Value(name=name)), "then_branch" if then else "else_branch"))
+    return ways
 
 
 def _by_own_names(trace: Trace) -> dict[str, list[ir.Value]]:

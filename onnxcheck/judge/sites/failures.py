@@ -61,7 +61,9 @@ def swapped_branches() -> Judgement:
     """Returns the failure of an If that takes the wrong branch, though it gets the right values."""
     seen = symptom("value", "it takes one branch, and the other has the original's result")
     return Judgement.failed(
-        seen, "its branches are swapped, or its condition is negated", whatever_the_type=True
+        seen,
+        "its branches are swapped, its condition is negated, or it is new and one branch is wrong",
+        whatever_the_type=True,
     )
 
 
