@@ -236,6 +236,30 @@ TYPICAL_CODE = 2**8 // 8
 # Tuned.
 THREADS_ALIKE_FACTOR = 10
 
+# A node that combines writes at repeated indices runs this often with several threads.
+# Tuned: that misses a race of 1 run in 200 once in 20,000 times, if the runs are independent.
+RACE_RUNS = 2000
+
+# Its runs end after this many seconds, however few they were.
+# Tuned: a node that takes 1.5 ms gets all of them. In a slower one more writes meet in each run.
+RACE_SECONDS = 3
+
+# A node whose writes overlap in a fixed pattern, as those of a ConvTranspose do, runs this often.
+# Tuned: many models have some, and kernels can keep such writes apart. It finds 98% of races of 1 run in 50.
+OVERLAP_RUNS = 200
+
+# Its runs end after this many seconds.
+# Tuned: a decoder with a few such nodes takes under a second more.
+OVERLAP_SECONDS = 0.2
+
+# A node like one that has passed is repeated only if this many times as many of its writes meet.
+# Tuned.
+RACE_RETRY_FACTOR = 4
+
+# No further node is repeated once one job has spent this many seconds on that.
+# Tuned.
+RACE_JOB_SECONDS = 15
+
 # Up to this many nodes, the oracle judges a whole model, or what shrinking has left of one.
 # Tuned: bounds that are carried through more are too wide to tell anything, and slow.
 ORACLE_MAX_NODES = 48
@@ -454,6 +478,10 @@ SUM_REPEATED_SHARE = 0.25
 # A fault is flaky unless it comes back in each of this many runs.
 # Tuned.
 FLAKY_REPEATS = 3
+
+# A workaround for a flaky fault must hold in this many times the attempts that it takes to see the fault.
+# Tuned: one that shows in a third of all runs then fakes a workaround once in 17,000 times.
+FLAKY_CONFIRMATIONS = 4
 
 # The search for a remedy aims at this share of --max-error, since quantising again rounds differently.
 # Measured by benchmarks/compare.py: the predicted error beside that of the real quantiser.

@@ -8,8 +8,10 @@ The entry point in faulty-1.dist-info registers it wherever this folder is on th
 `op` or `node` (several joined by +) chooses the victims. With `needs=NODE`, a victim is damaged only in a model
 where that node is upstream of it. `faulty` shows its optimised graph, and `faulty-opaque` does not.
 `on=webgpu` or `on=openvino-runtime,precision=bf16` damages that backend instead.
+With `split=N`, the fault needs several threads, and then shows in one run of N.
 """
 
+import itertools
 import os
 import signal
 import time
@@ -124,6 +126,16 @@ class FaultySession(Session):
         return [first, *rest]
 
 
+class RacingSession(Session):
+    runs = itertools.count(1)  # of all sessions
+
+    def __init__(self, sound, damaged, period):
+        self.sound, self.damaged, self.period = sound, damaged, period
+
+    def run(self, feeds):
+        return (self.sound if next(self.runs) % self.period else self.damaged).run(feeds)
+
+
 def sound_backend(options, libraries):
     name = options.get("on", "cpu")
     if name != "openvino-runtime":
@@ -134,6 +146,8 @@ def sound_backend(options, libraries):
 
 
 class OpaqueBackend(Backend):
+    takes_threads = True
+
     def __init__(self, name, options, libraries):
         super().__init__(name, options, libraries)
         self.fault, self.size = options.get("fault", "scale"), float(options.get("size", 0.01))
@@ -144,19 +158,21 @@ class OpaqueBackend(Backend):
     def versions(self):
         return self.inner.versions()
 
-    def load(self, program):
+    def load(self, program, *, threaded=False):
         model = onnx.load(program) if isinstance(program, Path) else onnx.load_model_from_string(program)
         victims = [
             (graph, node) for graph in graphs_in(model.graph) for node in graph.node if self.hits(graph, node)
         ]
-        victims = [] if "threads" in self.options else victims
+        victims = [] if "split" in self.options and not threaded else victims
         self.loads += bool(victims)
         if self.loads % int(self.options.get("every", 1)) > 1:  # a flaky fault
             victims = []
         if victims and self.fault == "error":
             raise RuntimeError("a planted load error")
         for graph, node in victims:
-            if self.fault == "window":
+            if self.fault == "reversed":
+                reverse_updates(graph, node)
+            elif self.fault == "window":
                 shift_window(node)
             elif self.fault == "ignore":
                 for attribute in [x for x in node.attribute if x.name == self.options["attribute"]]:
@@ -167,12 +183,12 @@ class OpaqueBackend(Backend):
         return FaultySession(inner, self.fault if victims else None, self.options.get("marker"))
 
     def load_whole(self, program):
-        """With `threads=1` the fault is only here, where a real backend would use all its threads."""
-        spared = self.options.pop("threads", None)
-        try:
+        """Stands for a session with all threads."""
+        if "split" not in self.options or self.options.get("threads") == "1":
             return self.load(program)
-        finally:
-            self.options.update({"threads": spared} if spared else {})
+        return RacingSession(
+            self.load(program), self.load(program, threaded=True), int(self.options["split"])
+        )
 
     def hits(self, graph, node):
         named = node.name in self.options.get("node", "").split("+") and node.name
@@ -222,6 +238,18 @@ def float_type_of(model):
     types = {x.data_type for x in model.graph.initializer}
     types |= {x.type.tensor_type.elem_type for x in (*model.graph.input, *model.graph.output)}
     return TensorProto.FLOAT16 if TensorProto.FLOAT16 in types else TensorProto.FLOAT
+
+
+def reverse_updates(graph, node):
+    """Has a Scatter write its updates in the opposite order, which is no fault."""
+    position = list(graph.node).index(node)
+    backwards = {"start": -1, "end": -(2**62), "axis": 0, "step": -1}
+    bounds = {f"{node.name}/{name}": x for name, x in backwards.items()}
+    graph.initializer.extend(numpy_helper.from_array(np.array([x]), name) for name, x in bounds.items())
+    for index in (1, 2):
+        flipped = f"{node.name}/reversed{index}"
+        graph.node.insert(position, helper.make_node("Slice", [node.input[index], *bounds], [flipped]))
+        node.input[index] = flipped
 
 
 def shift_window(node):

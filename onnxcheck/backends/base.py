@@ -40,6 +40,8 @@ class Backend(ABC):
     precision: str = "f32"
     #: Bytes that an idle session holds beyond its weights. It bounds how many are kept.
     session_overhead: int = 100_000
+    #: Whether it takes the option `threads=N`: the most that one run may use.
+    takes_threads: bool = False
 
     def __init__(self, name: str, options: Mapping[str, str], libraries: Sequence[str]) -> None:
         self.name = name

@@ -62,8 +62,11 @@ class OpenVinoBackend(Backend):
         self.refuse_options()
         self.options = dict(options)
         self.device = self.options.pop("device", "CPU").upper()
+        self.takes_threads = self.device == "CPU"
         if "precision" in self.options:
             self.options[_PRECISION] = self.options.pop("precision").lower()
+        if "threads" in self.options:
+            self.options["INFERENCE_NUM_THREADS"] = self.options.pop("threads")
         self.core = ov.Core()
         # Ask what it will really do: the default depends on the processor, and a request can be overridden.
         x = ov.opset13.parameter([2], np.float32)

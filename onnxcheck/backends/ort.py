@@ -58,10 +58,13 @@ class OrtSession(Session):
 
 
 class OrtBackend(Backend):
+    takes_threads = True
+
     def __init__(self, name: str, options: Mapping[str, str], libraries: Sequence[str]) -> None:
         super().__init__(name, options, libraries)
         self.level = self.options.pop("opt", "all")
         self.disabled = [name for name in self.options.pop("disable", "").split("+") if name]
+        self.threads = _thread_count(self.options.pop("threads", "0"))
         self.entries = {key: self.options.pop(key) for key in options if key.startswith("session.")}
         self.plugin: Any = None
         ort.set_default_logger_severity(4)
@@ -93,7 +96,9 @@ class OrtBackend(Backend):
         return OrtSession(self._create(program, settings), self.provider)
 
     def load_whole(self, program: Program) -> Session:
-        return OrtSession(self._create(program, self.settings()), self.provider)
+        settings = self.settings()
+        settings.intra_op_num_threads = self.threads
+        return OrtSession(self._create(program, settings), self.provider)
 
     def optimize(self, program: Program, scratch: Path) -> bytes | None:
         settings, saved = self.settings(), scratch / "optimized.onnx"
@@ -187,6 +192,12 @@ _ADVICE = {
 
 def short_names(providers: Sequence[str]) -> dict[str, str]:
     return {provider.lower().removesuffix("executionprovider"): provider for provider in providers}
+
+
+def _thread_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,3}", text):
+        raise ValueError("threads must be a whole number from 0, which is the default, to 999")
+    return int(text)
 
 
 def _classified(error: Exception) -> Exception:

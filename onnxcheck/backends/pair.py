@@ -7,7 +7,7 @@ from functools import cache
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure, Outcome
 from onnxcheck.backends.program import Scratch
-from onnxcheck.backends.worker import Job, Worker
+from onnxcheck.backends.worker import Job, Repeats, Worker
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import fitting_shape
 
@@ -60,13 +60,28 @@ class Solo:
 
 
 def run_region(
-    workers: list[Worker], region: Region, inputs: Mapping[str, Value], *, keep: bool = False
+    workers: list[Worker],
+    region: Region,
+    inputs: Mapping[str, Value],
+    *,
+    keep: bool = False,
+    repeats: Repeats | None = None,
 ) -> list[Outcome]:
-    """Runs on all the workers at the same time. With `keep`, they may hold on to the session."""
+    """Runs on all the workers at the same time. With `keep`, they may hold on to the session.
+
+    With `repeats` the region is loaded as a whole model is, and so runs on all threads.
+    """
     feeds = {name_of(value): inputs[name_of(value)] for value in region.inputs}
     key = (region, *(str(fitting_shape(x, feeds[name_of(x)])) for x in region.inputs)) if keep else None
     with Scratch() as scratch:
-        job = Job(cache(lambda: scratch.of_region(region, feeds)), feeds, key, outputs=len(region.outputs))
+        job = Job(
+            cache(lambda: scratch.of_region(region, feeds)),
+            feeds,
+            key,
+            whole=bool(repeats),
+            outputs=len(region.outputs),
+            repeats=repeats,
+        )
         for worker in workers:
             worker.submit(job)
         return [worker.collect(job) for worker in workers]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import fcntl
 import importlib
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from onnxcheck.backends import wire
 from onnxcheck.backends.base import Backend, Program, Session, Unsupported
+from onnxcheck.numerics.distance import distance, identical
 
 ENTRY_POINT_GROUP = "onnxcheck.backends"
 _TRIM_BYTES = 128 << 20
@@ -44,6 +47,8 @@ class Server:
             "session_overhead": backend.session_overhead,
             "versions": backend.versions(),
             "has_optimizer": type(backend).optimizer_passes is not Backend.optimizer_passes,
+            "takes_threads": backend.takes_threads,
+            "tunes_parts": type(backend).load_whole is not Backend.load_whole,
             "is_ort": type(backend).__name__ == BUILT_IN["cpu"][1],
             "shows_graph": type(backend).optimize is not Backend.optimize,
         }
@@ -63,6 +68,19 @@ class Server:
         results = list(self.sessions[key].run(feeds))
         self._untrimmed += sum(getattr(result, "nbytes", 0) for result in results)
         return results
+
+    def repeat(
+        self, key: int, feeds: dict[str, Any], runs: int, seconds: float, usual: list[Any]
+    ) -> list[Any]:
+        """Runs a session several times, and returns the results that are farthest from the `usual` ones."""
+        deadline, farthest, largest = time.monotonic() + seconds, usual, -1.0
+        for _ in range(runs):
+            results = self.run(key, feeds)
+            if not identical(usual, results) and (gap := distance(usual, results)) > largest:
+                farthest, largest = copy.deepcopy(results), gap  # a backend may reuse its buffers
+            if time.monotonic() > deadline:
+                break
+        return farthest
 
     def release(self, keys: list[int]) -> None:
         for key in keys:

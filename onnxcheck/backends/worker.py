@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from onnxcheck import defaults
 from onnxcheck.backends.base import Program, Value
@@ -20,6 +20,14 @@ from onnxcheck.files import scratch_folder
 WHOLE_PATIENCE = 10
 
 
+class Repeats(NamedTuple):
+    """Has a job run many times, and give the results that are farthest from the `usual` ones."""
+
+    runs: int
+    seconds: float  # after which no further run starts
+    usual: list[Value]
+
+
 @dataclass(frozen=True)
 class Job:
     """One run of one model."""
@@ -30,6 +38,7 @@ class Job:
     whole: bool = False  # load it as users deploy it
     patience: float = 1  # times the timeout
     outputs: int | None = None  # how many the model has
+    repeats: Repeats | None = None
 
 
 class Worker:
@@ -90,6 +99,21 @@ class Worker:
         return self._info["has_optimizer"]
 
     @property
+    def takes_threads(self) -> bool:
+        """Whether it takes the option `threads`."""
+        return self._info["takes_threads"]
+
+    @property
+    def uses_threads(self) -> bool:
+        """Whether a whole model may run on several threads."""
+        return (self.takes_threads or self._info["tunes_parts"]) and self.spec.get("threads") != "1"
+
+    @property
+    def parts_use_threads(self) -> bool:
+        """Whether that holds for a model's parts too, which most backends run on one."""
+        return self.uses_threads and not self._info["tunes_parts"]
+
+    @property
     def is_ort(self) -> bool:
         return self._info["is_ort"]
 
@@ -110,7 +134,8 @@ class Worker:
             evicted = self._sessions.make_room(slot.size)
             requests.append(["load", slot.number, program, job.whole, self._overrides, evicted])
         self._running = slot
-        self._connection.send(*requests, ["run", slot.number, dict(job.feeds)])
+        run = ["repeat" if job.repeats else "run", slot.number, dict(job.feeds), *(job.repeats or ())]
+        self._connection.send(*requests, run)
 
     def collect(self, job: Job) -> Outcome:
         """Waits for a submitted job. A crash counts only if it happens again in a new process."""
@@ -156,7 +181,8 @@ class Worker:
 
     def _collect_once(self, job: Job) -> Outcome:
         slot = self._running
-        results, failure = self._connection.receive(self.timeout * job.patience)
+        repeating = job.repeats.seconds if job.repeats else 0
+        results, failure = self._connection.receive(self.timeout * job.patience + repeating)
         if slot.placement is None and results:
             slot.placement = results[0]
         replaced = failure is not None and failure.kind in ("crash", "timeout")

@@ -59,4 +59,4 @@ class UncutModel(WholeModel):
         whole = self.as_region(feeds, recorded)
         if whole is None or judgement.shrink_above is None:
             return Suspect(Region.whole(self.model), None, judgement.symptom, sample)
-        return Suspect(*whole, judgement.symptom, sample, judgement.shrink_above)
+        return Suspect(*whole, judgement.symptom, sample, judgement.shrink_above, on_threads=True)

@@ -7,12 +7,20 @@ from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.worker import Job, Worker
 from onnxcheck.numerics.distance import distance, identical
 
+ONE_THREAD = {"threads": "1"}
 
-def on_one_thread(worker: Worker, job: Job, outcome: Outputs) -> Outputs | None:
-    """Returns the model's results when it is loaded as its parts are, if that alone changes them."""
-    alone = worker.run(replace(job, key=None, whole=False))
+
+def on_one_thread(worker: Worker, job: Job, outcome: Outputs, *, steady: bool = True) -> Outputs | None:
+    """Returns the model's results on one thread, if that alone changes them.
+
+    With `steady`, a second run on all threads must repeat the first, so that chance is not taken for threads.
+    """
+    with worker.configured(ONE_THREAD if worker.takes_threads else {}):
+        alone = worker.run(replace(job, key=None, whole=False))
     if isinstance(alone, Failure) or identical(alone.values, outcome.values):
         return None
+    if not steady:
+        return alone
     again = worker.run(replace(job, key=None))
     return alone if isinstance(again, Outputs) and identical(again.values, outcome.values) else None
 

@@ -42,6 +42,7 @@ class Parts:
     replay: Replay
     accepted: Sequence[float] = ()  # the differences with which parts passed
     differ: bool = False  # by more than rounding: they have findings, or they were converted
+    order_matters: bool = False  # see `RaceSearch`
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,18 @@ def judge_whole_model(run: WholeRun, parts: Parts, policy: Policy) -> Judgement:
     if unexplained is None:
         return _passed(divergences)
 
-    alone = on_one_thread(run.pair.candidate, run.job, run.outcome)
+    judgement = _blame_whole(run, unexplained, divergences, policy)
+    if not judgement.symptom:
+        return judgement
+    alone = on_one_thread(run.pair.candidate, run.job, run.outcome, steady=not parts.order_matters)
     without_threads = alone and _discounted(run.named(alone), parts, policy)
-    if alone and without_threads and _unexplained(without_threads) is None:
-        return _blame_threads(run, unexplained, distance(alone.values, run.outcome.values))
-    return _blame_whole(run, unexplained, divergences, policy)
+    if not (alone and without_threads and _unexplained(without_threads) is None):
+        return judgement
+    if parts.order_matters:
+        message = f"{unexplained!r} depends on the order in which threads write to the same place"
+        return Judgement().noting(Note(kind="sensitive", message=message))
+    of_threads = _blame_threads(run, unexplained, distance(alone.values, run.outcome.values))
+    return replace(of_threads, shrink_above=judgement.shrink_above)
 
 
 def judge_failed_whole_model(failure: Failure, on_reference: Callable[[], Outcome]) -> Judgement:

@@ -1,10 +1,11 @@
-"""Finds the optimiser pass, or failing that the level, at which a fault starts, and so a workaround."""
+"""Finds what a fault needs: several threads, an optimiser pass, or failing that a level. That gives a workaround."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxcheck.backends.spec import LEVELS
+from onnxcheck.judge.threads import ONE_THREAD
 from onnxcheck.localize.predicate import Predicate
 from onnxcheck.localize.submodel import Submodel
 
@@ -24,16 +25,24 @@ class Cause:
 
 
 def find_cause(submodel: Submodel, predicate: Predicate) -> Cause:
-    """Runs a failing submodel with less and less of the optimiser, and says what makes the fault go."""
+    """Runs a failing submodel on one thread, then with ever less of the optimiser, and says what cures it."""
     backend = predicate.faulty_backend
     if predicate.symptom.wrong_side == "both":
         return Cause("both sides share it")
+    ran_on_threads = predicate.effort or backend.parts_use_threads
+    if ran_on_threads and backend.takes_threads and predicate.is_cured_by(submodel, ONE_THREAD):
+        what = (
+            "a race between threads" if predicate.is_flaky else "the way that the work is split among threads"
+        )
+        return Cause(f"{what}: one thread cures it", workaround=ONE_THREAD)
     if not backend.has_optimizer:
         return Cause()
     lower_levels = LEVELS[: LEVELS.index(backend.spec.get("opt", "all"))]
     if not lower_levels or not predicate.passes_with(submodel, {"opt": "none"}):
         return Cause("the kernel: the fault is there from opt=none, with no optimiser pass")
-    return _find_passes(submodel, predicate) or _find_level(submodel, predicate, lower_levels)
+    cause = _find_passes(submodel, predicate) or _find_level(submodel, predicate, lower_levels)
+    is_luck = predicate.is_flaky and not predicate.is_cured_by(submodel, cause.workaround)
+    return Cause() if is_luck else cause
 
 
 def _find_passes(submodel: Submodel, predicate: Predicate) -> Cause | None:

@@ -15,7 +15,7 @@ from onnxcheck.findings import Finding
 from onnxcheck.localize.excerpt import excerpt
 from onnxcheck.localize.readme import environment, facts, markdown, title
 from onnxcheck.localize.reproducer import new_folder, save_with_data
-from onnxcheck.localize.script import fill, runner_of, verify, worst_element
+from onnxcheck.localize.script import fill, loader_of, verify, worst_element
 from onnxcheck.localize.submodel import Submodel
 from onnxcheck.numerics.distance import distance
 from onnxcheck.numerics.dtypes import Array
@@ -97,8 +97,8 @@ def _script(parts: Counterparts, pair: Pair, right: Value, test: Mapping[str, ob
         **test,
     }
     first = pair.reference if runs_both else pair.candidate
-    runners = {"run_original": runner_of(first), "run_converted": runner_of(pair.candidate)}
-    return fill("conversion", [first, pair.candidate], settings, **runners)
+    loaders = {"load_original": loader_of(first), "load_converted": loader_of(pair.candidate)}
+    return fill("conversion", [first, pair.candidate], settings, **loaders)
 
 
 def _readme(finding: Finding, parts: Counterparts, pair: Pair) -> str:

@@ -10,12 +10,13 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from onnxcheck import thresholds
-from onnxcheck.backends.outcome import Outputs
-from onnxcheck.backends.pair import Pair, Solo, run_region
-from onnxcheck.backends.spec import Spec
+from onnxcheck.backends.pair import Pair, Solo
+from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import ErrorMap, Finding
 from onnxcheck.graph.region import Region
 from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.races import ONCE, THOROUGH
+from onnxcheck.judge.threads import ONE_THREAD
 from onnxcheck.localize.cause import Cause, find_cause
 from onnxcheck.localize.excerpt import excerpt
 from onnxcheck.localize.pictures import error_map, subgraph
@@ -27,6 +28,7 @@ from onnxcheck.localize.submodel import Submodel
 from onnxcheck.localize.suspect import Suspect
 
 _HANG_SECONDS = 5.0  # a known hang is not waited out in full at every step
+_SOMETIMES = "flaky: with several threads, it shows in only some runs"
 
 
 @dataclass
@@ -93,7 +95,11 @@ class Explainer:
             return []
         judgement = dataclasses.replace(study.predicate, policy=self.policy).judge(rest)
         if judgement.symptom:
-            return [Suspect(rest.region, rest.inputs, judgement.symptom, first.sample, first.shrink_above)]
+            return [
+                dataclasses.replace(
+                    first, region=rest.region, inputs=rest.inputs, symptom=judgement.symptom, harm=""
+                )
+            ]
         if first.shrink_above is None:
             self.on_cleared(rest.region, judgement)
         return []
@@ -114,7 +120,8 @@ class Explainer:
     def _with_reproducer(self, finding: Finding, study: _Study, parent: Path) -> Finding:
         submodel, predicate, remarks = study.submodel, study.predicate, list(finding.remarks)
         with suppress(OutOfTime):
-            for smaller in smaller_tensors(study.submodel, predicate):
+            # A race grows rarer as its tensors shrink.
+            for smaller in () if predicate.effort == THOROUGH else smaller_tensors(study.submodel, predicate):
                 submodel = smaller
         predicate.deadline = float("inf")
         if self.anonymize:
@@ -130,13 +137,8 @@ class Explainer:
 
 def _diagnose(study: _Study) -> None:
     predicate = study.predicate
-    runs = 1 if predicate.symptom.kind == "timeout" else thresholds.FLAKY_REPEATS
-    recurrences = sum(predicate.symptom_of(study.submodel) is not None for _ in range(runs))
-    if recurrences < runs:
-        study.remarks.append(f"flaky: it came back in {recurrences} of {runs} repeats")
-        if not recurrences:
-            return
-        predicate.attempts = 2 * thresholds.FLAKY_REPEATS
+    if not _recurs(study):
+        return
     # The cause comes first, since its workaround keeps shrinking from sliding into another fault.
     study.cause = find_cause(study.submodel, predicate)
     predicate.workaround, size = study.cause.workaround, len(study.submodel.nodes)
@@ -149,18 +151,49 @@ def _diagnose(study: _Study) -> None:
     predicate.symptom = predicate.symptom_of(study.submodel) or predicate.symptom
 
 
+def _recurs(study: _Study) -> bool:
+    """Tells whether the fault comes back, and gives the predicate the threads and attempts which that takes."""
+    predicate, backend = study.predicate, study.predicate.faulty_backend
+    runs = 1 if predicate.symptom.kind == "timeout" else thresholds.FLAKY_REPEATS
+
+    def count() -> int:
+        return sum(predicate.symptom_of(study.submodel) is not None for _ in range(runs))
+
+    recurrences = count()
+    if recurrences == runs:
+        return True
+    if backend.parts_use_threads or (study.suspect.on_threads and backend.uses_threads and not recurrences):
+        predicate.effort = ONCE
+        if count() == runs and not backend.parts_use_threads:
+            return True
+        predicate.effort = THOROUGH
+        for predicate.attempts in range(1, runs + 1):
+            if predicate.symptom_of(study.submodel):
+                study.remarks.append(_SOMETIMES)
+                return True
+        predicate.effort, predicate.attempts = None, 1
+        if not recurrences:
+            study.remarks.append("flaky: it showed in a run with several threads, and did not come back")
+            return False
+    study.remarks.append(f"flaky: it came back in {recurrences} of {runs} repeats")
+    predicate.attempts = 2 * runs if recurrences else 1
+    return bool(recurrences)
+
+
 def _follow(study: _Study, precedent: _Study | None) -> bool:
     """Tries the culprits and the cause of an earlier region with the same ops, as repeated layers have."""
-    if precedent is None or precedent.remarks:
+    if precedent is None or precedent.remarks not in ([], [_SOMETIMES]):
         return False
     namesakes = zip(precedent.suspect.region.node_names, study.suspect.region.node_names, strict=False)
     innocent = {name for earlier, name in namesakes if earlier not in precedent.submodel.names}
     study.predicate.workaround = precedent.cause.workaround
+    study.predicate.effort = precedent.predicate.effort if study.suspect.on_threads else None
     guess = study.predicate.cut(study.submodel, innocent)
     if guess and study.predicate.shows(guess):
         study.submodel, study.cause = guess, precedent.cause
+        study.remarks += precedent.remarks if study.predicate.effort else []
         return True
-    study.predicate.workaround = {}
+    study.predicate.workaround, study.predicate.effort = {}, None
     return False
 
 
@@ -173,7 +206,7 @@ def _finding(study: _Study) -> Finding:
         op_types=[node.op_type for node in submodel.nodes],
         optimizers=cause.passes,
         cause=cause.description,
-        workaround=_workaround(study.predicate.faulty_backend.spec, cause.workaround),
+        workaround=_workaround(study.predicate.faulty_backend, cause.workaround),
         excerpt=excerpt(submodel),
         subgraph=subgraph(submodel.region, submodel.inputs),
         remarks=[*filter(None, [study.suspect.harm]), *study.remarks],
@@ -185,15 +218,23 @@ def _error_map(study: _Study, output: str) -> ErrorMap | None:
     right = predicate.right_values(submodel) if output in submodel.outputs else None
     if right is None:
         return None
-    [got] = run_region([predicate.faulty_backend], submodel.region, submodel.inputs)
+    got = predicate.wrong_values(submodel)
     index = submodel.outputs.index(output)
-    return error_map(right[index], got.values[index]) if isinstance(got, Outputs) else None
+    return None if got is None else error_map(right[index], got[index])
 
 
-def _workaround(spec: Spec, options: Mapping[str, str]) -> dict[str, str]:
+def _workaround(backend: Worker, options: Mapping[str, str]) -> dict[str, str]:
     if not options:
         return {}
-    if "disable" in options:
+    spec = backend.spec
+    if options == ONE_THREAD:
+        others = (
+            'compile_model(..., {"INFERENCE_NUM_THREADS": 1})'
+            if spec.name == "openvino-runtime"
+            else "threads=1"
+        )
+        python = "options.intra_op_num_threads = 1" if backend.is_ort else others
+    elif "disable" in options:
         python = f"InferenceSession(..., disabled_optimizers={options['disable'].split('+')!r})"
     else:
         level = "DISABLE_ALL" if options["opt"] == "none" else f"ENABLE_{options['opt'].upper()}"

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Mapping, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.messages import without_specifics
 from onnxcheck.backends.outcome import Outputs
-from onnxcheck.backends.pair import Pair, Solo, run_region
+from onnxcheck.backends.pair import Observation, Pair, Solo, run_region
 from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Symptom
 from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.races import ONCE, Effort, repeat_on_threads
 from onnxcheck.judge.region import judge_region
 from onnxcheck.judge.whole_model import judge_part_of_whole
 from onnxcheck.localize.submodel import Submodel
@@ -34,6 +36,13 @@ class Predicate:
     attempts: int = 1  # more than one for a flaky fault
     #: Backend options that remove the fault. A submodel that fails even with them has another fault.
     workaround: Mapping[str, str] = field(default_factory=dict)
+    effort: Effort | None = None  # of each attempt, for a fault that needs several threads
+    _sighting: tuple[Submodel, Observation] | None = None  # the latest run that failed
+
+    @property
+    def is_flaky(self) -> bool:
+        """Whether the fault shows in only some runs."""
+        return self.attempts > 1 or self.effort not in (None, ONCE)
 
     @property
     def faulty_backend(self) -> Worker:
@@ -46,6 +55,19 @@ class Predicate:
         if time.monotonic() > self.deadline:
             raise OutOfTime
         seen = self.backends.observe(submodel.region, submodel.inputs)
+        judgement = self._judge(seen)
+        if self.effort and not judgement.symptom:
+            found = repeat_on_threads(self.faulty_backend, seen, self._judge, self.effort, self._faulty_side)
+            seen, judgement = found or (seen, judgement)
+        if judgement.symptom:
+            self._sighting = submodel, seen
+        return judgement
+
+    @property
+    def _faulty_side(self) -> str:
+        return "actual" if self.faulty_backend is self.backends.candidate else "expected"
+
+    def _judge(self, seen: Observation) -> Judgement:
         if self.shrink_above is None:
             return judge_region(seen, self.policy)
         return judge_part_of_whole(seen, self.policy, self.symptom, self.shrink_above)
@@ -62,12 +84,26 @@ class Predicate:
         """Tells whether a submodel has the same symptom, and loses it with the same workaround."""
         if self.symptom_of(submodel) is None:
             return False
-        return not self.workaround or self.passes_with(submodel, self.workaround)
+        brief = replace(self, effort=self.effort and ONCE)  # another fault is unlikely to be a race too
+        return not self.workaround or brief.passes_with(submodel, self.workaround)
 
     def passes_with(self, submodel: Submodel, options: Mapping[str, str]) -> bool:
         """Tells whether a submodel passes when the faulty backend gets these options."""
         with self.faulty_backend.configured(options):
             return all(self.judge(submodel).status == "pass" for _ in range(self.attempts))
+
+    def is_cured_by(self, submodel: Submodel, options: Mapping[str, str]) -> bool:
+        """Tells whether options remove a fault that may be flaky, in so many runs that it is hardly luck."""
+        attempts = self.attempts * thresholds.FLAKY_CONFIRMATIONS if self.is_flaky else 1
+        return replace(self, attempts=attempts).passes_with(submodel, options)
+
+    def wrong_values(self, submodel: Submodel) -> list[Value] | None:
+        """Returns the faulty backend's outputs: from the latest run that failed, if that was of this submodel."""
+        if self._sighting and self._sighting[0] is submodel:
+            outcome = getattr(self._sighting[1], self._faulty_side)
+        else:
+            [outcome] = run_region([self.faulty_backend], submodel.region, submodel.inputs)
+        return outcome.values if isinstance(outcome, Outputs) else None
 
     def cut(self, submodel: Submodel, dropped: Set[str]) -> Submodel | None:
         """Drops nodes, and feeds the others what those gave them. Returns None if nothing can compute that."""

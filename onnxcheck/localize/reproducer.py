@@ -1,7 +1,7 @@
 """Writes a folder that shows a fault without onnxcheck, and proves that it does."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -10,8 +10,6 @@ import numpy as np
 import onnx
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.outcome import Outputs
-from onnxcheck.backends.pair import run_region
 from onnxcheck.backends.worker import Worker
 from onnxcheck.files import reserved, staged
 from onnxcheck.findings import Finding, Symptom
@@ -19,8 +17,13 @@ from onnxcheck.inputs.store import value_proto
 from onnxcheck.localize.excerpt import excerpt
 from onnxcheck.localize.predicate import Predicate
 from onnxcheck.localize.readme import environment, facts, markdown, title
-from onnxcheck.localize.script import fill, runner_of, verify, worst_element
+from onnxcheck.localize.script import fill, loader_of, verify, worst_element
 from onnxcheck.localize.submodel import Submodel
+
+# The sessions that the script of a flaky fault makes, and the runs in each. A race favours some sessions.
+_FLAKY_REPEATS = (24, 1)
+_RACE_REPEATS = (20, 500)
+_RACE_MARGIN = 4  # a race is another size each time, so its script asks for less
 
 
 def write_reproducer(
@@ -34,7 +37,7 @@ def write_reproducer(
     with new_folder(parent, finding.op_types) as (folder, stage):
         stage.mkdir()
         save_with_data(submodel, right, stage / "model.onnx", stage / "test_data_set_0")
-        script = _script(backend, predicate.workaround, _worst(submodel, symptom, right, backend))
+        script = _script(predicate, _worst(submodel, symptom, right, predicate))
         (stage / "reproduce.py").write_text(script, encoding="utf-8")
         (stage / "README.md").write_text(_readme(finding, submodel, symptom, backend), encoding="utf-8")
         problem = verify(stage / "reproduce.py", backend, predicate.symptom)
@@ -86,27 +89,37 @@ def _checkable(submodel: Submodel, right: Sequence[Value] | None) -> onnx.ModelP
 
 
 def _worst(
-    submodel: Submodel, symptom: Symptom, right: Sequence[Value] | None, backend: Worker
-) -> tuple[int, tuple[int, ...], float | None] | None:
-    """Returns the element that the script tests: its output, its index, and the error above which it fails."""
+    submodel: Submodel, symptom: Symptom, right: Sequence[Value] | None, predicate: Predicate
+) -> tuple[int, tuple[int, ...] | None, float | None] | None:
+    """Returns the element that the script tests: its output, its index, and the error above which it fails.
+
+    A race hits another element each time. Then the index is None, and all are tested.
+    """
     if right is None or symptom.kind not in ("value", "special"):
         return None
-    [wrong] = run_region([backend], submodel.region, submodel.inputs)
-    if not isinstance(wrong, Outputs):
-        return None
+    wrong = predicate.wrong_values(submodel)
     number = submodel.outputs.index(symptom.output) if symptom.output in submodel.outputs else 0
-    element = worst_element(np.asarray(right[number]), np.asarray(wrong.values[number]), symptom)
-    return element and (number, *element)
+    element = wrong and worst_element(np.asarray(right[number]), np.asarray(wrong[number]), symptom)
+    if not element:
+        return None
+    index, allowed = element
+    if predicate.effort and predicate.is_flaky:
+        return number, None, allowed and allowed / _RACE_MARGIN
+    return number, index, allowed
 
 
-def _script(backend: Worker, workaround: Mapping[str, str], worst: object) -> str:
+def _script(predicate: Predicate, worst: object) -> str:
+    backend = predicate.faulty_backend
+    sessions, runs = _RACE_REPEATS if predicate.effort else _FLAKY_REPEATS if predicate.is_flaky else (1, 1)
     settings = {
         "backend": backend.spec.name,
         "options": backend.spec.backend_options,
-        "workaround": dict(workaround),
+        "workaround": dict(predicate.workaround),
+        "sessions": sessions,
+        "runs": runs,
         "worst": worst,
     }
-    return fill("reproduce", [backend], settings, run=runner_of(backend))
+    return fill("reproduce", [backend], settings, load=loader_of(backend))
 
 
 def _readme(finding: Finding, submodel: Submodel, symptom: Symptom, backend: Worker) -> str:

@@ -26,16 +26,16 @@ def fill(template: str, backends: Sequence[Worker], settings: Mapping[str, objec
     }
     return Template(_template(template)).substitute(
         {key: repr(value) for key, value in {**shared, **settings}.items()},
-        runners="\n\n".join(map(_template, dict.fromkeys(map(_family, backends)))),
+        loaders="\n\n".join(map(_template, dict.fromkeys(map(_family, backends)))),
         helpers=_template("helpers"),
         format_version=FORMAT_VERSION,
         **code,
     )
 
 
-def runner_of(backend: Worker) -> str:
-    """Returns the name of the script's function that runs a model on this backend."""
-    return f"run_{_family(backend).replace('-', '_')}"
+def loader_of(backend: Worker) -> str:
+    """Returns the name of the script's function that loads a model on this backend."""
+    return f"load_{_family(backend).replace('-', '_')}"
 
 
 @np.errstate(all="ignore")

@@ -22,6 +22,7 @@ class Suspect:
     sample: int = 0
     shrink_above: float | None = None  # see `Judgement`
     harm: str = ""  # what it does to the model's outputs, if only that makes it a fault
+    on_threads: bool = False  # it was seen in a run with all of the backend's threads
 
     def finding(self, **known: Any) -> Finding:
         """Returns a finding with the `known` fields. With nothing more known, the whole region is to blame."""

@@ -1,5 +1,7 @@
 """How two values differ: whether at all, and by how much. A value is a tensor, a sequence or a map."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -87,8 +87,8 @@ def test_a_random_op_does_not_hide_a_fault_of_the_whole_model(job):
 
 @both_jobs
 def test_a_fault_that_needs_several_threads_is_named_as_that(job):
-    [finding] = job(TIGHT, candidate="faulty:node=b,threads=1").findings
-    assert "'y' depends on the number of threads" in finding.message
+    [finding] = job(TIGHT, candidate="faulty:node=b,split=1").findings
+    assert "split among threads" in finding.cause
 
 
 def test_a_wrong_site_is_not_harmless_because_others_err_more(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.once import operand_arrays, run_once
 from onnxcheck.backends.outcome import Failure, Outcome, Outputs
-from onnxcheck.backends.pair import Pair
+from onnxcheck.backends.pair import Observation, Pair
 from onnxcheck.custom_ops.parallel_check import mismatches
 from onnxcheck.custom_ops.registry import DOMAIN
 from onnxcheck.errors import InputError
@@ -20,6 +21,7 @@ from onnxcheck.jobs.check.suspects import Suspects
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.judge import symptoms
 from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.region import judge_region, values_to_pass_on
 from onnxcheck.localize.suspect import Suspect
 
@@ -40,6 +42,7 @@ class RegionChecker:
     policy: Policy
     ledger: Ledger
     suspects: Suspects
+    races: RaceSearch
 
     def visit(self, run: SampleRun, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
         """Runs one step, and returns the values that later steps get. Raises `Stop` or `Refused`."""
@@ -60,11 +63,14 @@ class RegionChecker:
         if judgement.status == "refused":
             raise Refused(f"the reference cannot run {_describe(region)}: {judgement.reason}")
 
-        self.ledger.record(region.node_names, judgement)
+        race = None if judgement.symptom else self._race_in(seen)
+        self.ledger.record(region.node_names, race or judgement)
         if not seen.failed:
             self.ledger.measure("local_error", zip(region.outputs, judgement.differences, strict=True))
         if judgement.symptom:
             self.suspects.add_region(region, inputs, judgement.symptom, run.number, judgement.lower_precision)
+        elif race and race.symptom:
+            self.suspects.add_race(region, inputs, race.symptom, run.number)
         elif region is step.region:
             run.differences[step] = judgement.differences
             if judgement.zero_sign:
@@ -74,6 +80,14 @@ class RegionChecker:
         if values is None:
             raise _no_result(region)
         return as_declared(region, values)
+
+    def _race_in(self, seen: Observation) -> Judgement | None:
+        """Returns the failure that a region shows when it is repeated with several threads, if there is one."""
+        if isinstance(seen.actual, Failure):
+            return None
+        return self.races.judge(
+            seen.region, seen.inputs, lambda: seen, partial(judge_region, policy=self.policy)
+        )
 
     def _check_each_node(self, run: SampleRun, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
         """Checks a region node by node, so that an op which a backend declines does not take others along."""

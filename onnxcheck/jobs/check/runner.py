@@ -32,6 +32,7 @@ from onnxcheck.jobs.results import advice, model_report
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.witnesses import add_witnesses
 from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.localize.explain import Explainer
 from onnxcheck.localize.non_finite import NonFiniteWatch
@@ -47,6 +48,7 @@ class CheckRunner:
         self._policy = Policy.of(pair, settings.atol, settings.rtol)
         self._ledger = Ledger(loaded, asks_for_all=plan.asks_for_all)
         self._suspects = Suspects()
+        self._races = RaceSearch(pair.candidate)
         self._non_finite = NonFiniteWatch(pair.reference)
         self._whole = WholeModelResult()
         self.runs: list[SampleRun] = []
@@ -73,7 +75,7 @@ class CheckRunner:
 
     def _check_regions(self, samples: Sequence[Sample]) -> bool:
         """Returns whether every sample got to the end. Only a finding can excuse one that does not."""
-        checker = RegionChecker(self._pair, self._policy, self._ledger, self._suspects)
+        checker = RegionChecker(self._pair, self._policy, self._ledger, self._suspects, self._races)
         total, done = len(samples) * len(self._plan.steps), 0
 
         def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
@@ -111,7 +113,15 @@ class CheckRunner:
 
     def _check_whole_model(self) -> None:
         known = self._suspects.all()
-        stage = WholeModelStage(self._loaded, self._host, self._pair, self._policy, self._settings, known)
+        stage = WholeModelStage(
+            self._loaded,
+            self._host,
+            self._pair,
+            self._policy,
+            self._settings,
+            known,
+            self._races.order_matters,
+        )
         self._whole = stage.run(self.runs)
         for suspect in self._whole.suspects:
             self._suspects.add(suspect)

@@ -67,6 +67,11 @@ class Suspects:
         if region not in alike:  # only the first is shrunk
             alike[region] = Suspect(region, None if alike else self._store.copied(inputs), symptom, sample)
 
+    def add_race(self, region: Region, inputs: Mapping[str, Value], symptom: Symptom, sample: int) -> None:
+        """Takes a region that has just failed with several threads, and copies its inputs."""
+        if region not in self._by_region:
+            self.add(Suspect(region, self._store.copied(inputs), symptom, sample, on_threads=True))
+
     def findings(self, explainer: Explainer | None) -> list[Finding]:
         """Returns the findings. Without an explainer, as after an interrupt, nothing is shrunk."""
 

@@ -56,6 +56,7 @@ class WholeModelStage:
     policy: Policy
     settings: Settings
     known: Sequence[Suspect]
+    order_matters: bool = False  # see `RaceSearch`
 
     def run(self, runs: Sequence[SampleRun]) -> WholeModelResult:
         """Runs each sample, up to the first that does not pass."""
@@ -132,4 +133,5 @@ class WholeModelStage:
         # The oracle would only find the regions' faults again.
         for_oracle = None if has_faults else model.as_region(run.sample.feeds, run.recorded())
         whole = WholeRun(self.pair, job, outcome, model.output_names, for_oracle)
-        return judge_whole_model(whole, Parts(expected, replayer, accepted, differ=has_faults), self.policy)
+        parts = Parts(expected, replayer, accepted, differ=has_faults, order_matters=self.order_matters)
+        return judge_whole_model(whole, parts, self.policy)

@@ -33,6 +33,7 @@ from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import model_report
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 
@@ -56,6 +57,7 @@ class CompareRunner:
         self._results = SiteResults(original, self._ledger)
         self._accuracy = Accuracy(goal.max_error)
         self._budget = None if goal.max_error is None else Budget(goal.max_error)
+        self._races = RaceSearch(pair.candidate)
         self._remedy: Remedy | None = None
         self._finished = 0  # samples
 
@@ -99,7 +101,14 @@ class CompareRunner:
     def _run_whole(self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int) -> None:
         self._settings.tell("the whole model")
         stage = WholeModelStage(
-            self._original, self._converted, aligned, judged, self._pair, self._policy, self._settings
+            self._original,
+            self._converted,
+            aligned,
+            judged,
+            self._pair,
+            self._policy,
+            self._settings,
+            self._races,
         )
         result = stage.run(number, judge=not self._results.has_findings())
         self._accuracy.add_sample(aligned, judged, result, number)

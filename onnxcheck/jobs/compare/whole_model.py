@@ -21,6 +21,7 @@ from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of, subgraphs
 from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.goal import OutputMeter
+from onnxcheck.jobs.compare.races import racing_nodes
 from onnxcheck.jobs.compare.reason import origin_of_special_values
 from onnxcheck.jobs.compare.replay import Replayer
 from onnxcheck.jobs.compare.results import converted_names_remark
@@ -30,6 +31,7 @@ from onnxcheck.jobs.compare.uncut import UncutSample
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.outputs import departs_when_deployed, gap_from_blank_outputs, judge_special_values
+from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.judge.whole_model import (
     Parts,
@@ -39,6 +41,7 @@ from onnxcheck.judge.whole_model import (
     judge_whole_model,
 )
 from onnxcheck.localize.explain import Explainer
+from onnxcheck.localize.suspect import Suspect
 
 _BACKENDS_FAULT = (
     "the sites are right one by one, so look at the backend: `onnxcheck check` on the converted model"
@@ -72,14 +75,26 @@ class WholeModelStage:
     pair: Pair
     policy: Policy
     settings: Settings
+    races: RaceSearch
 
     def run(self, sample: int, *, judge: bool) -> WholeModelResult:
         """Runs the models. Without `judge`, as when a site has failed, it only measures the errors."""
+        raced = self._races(sample) if judge else []
         result = self._run_candidate(sample, judge=judge)
+        result.findings += raced
         is_narrowed = any(each.site.narrowed for each in self.judged)
         if result.errors and is_narrowed and runs_as_written(self.pair.candidate):
             self._add_deployed(result, sample, judge=judge and not result.findings)
         return result
+
+    def _races(self, sample: int) -> list[Finding]:
+        suspects = racing_nodes(self.aligned.alignment.converted, self.races, self.pair, self.policy, sample)
+        return list(map(self._in_original, self._explained(suspects))) if suspects else []
+
+    def _explained(self, suspects: Sequence[Suspect]) -> list[Finding]:
+        self.settings.tell("explaining")
+        folder = None if self.settings.reproducers is None else Path(self.settings.reproducers)
+        return Explainer(self.pair, self.policy, self.settings.shrink_budget, folder).explain(suspects)
 
     @cached_property
     def _of_original(self) -> Outcome:
@@ -159,7 +174,13 @@ class WholeModelStage:
         # A runtime may hand a narrow float on in float32, so only the uncut run shows what such an original gives.
         meter = self._meter if narrow_float(types_in(alignment.original.graph.nodes)) else self.aligned.meter
         accepted = [site.error for site in alignment.sites.values()]
-        parts = Parts(self.aligned.encoded(meter.right), Replayer(alignment.converted), accepted, differ=True)
+        parts = Parts(
+            self.aligned.encoded(meter.right),
+            Replayer(alignment.converted),
+            accepted,
+            differ=True,
+            order_matters=self.races.order_matters,
+        )
         return judge_whole_model(run, parts, self.policy)
 
     def _new_special_values(self, got: Mapping[str, Value], sample: int) -> list[Finding]:
@@ -172,21 +193,22 @@ class WholeModelStage:
         return [Finding(**asdict(judgement.symptom), nodes=nodes, cause=cause, sample=sample)]
 
     def _explain(self, model: UncutSample, judgement: Judgement, sample: int) -> list[Finding]:
-        """Shrinks a fault of the whole model, which takes a reference that is not the candidate."""
+        """Shrinks a fault of the whole model, which takes another reference, unless threads are the cause."""
         suspect = model.suspect(judgement, model.feeds, model.recorded, sample)
         everything = suspect.finding()
         findings = [everything]
-        if suspect.inputs is not None and self.pair.reference.spec != self.pair.candidate.spec:
-            self.settings.tell("explaining")
-            folder = None if self.settings.reproducers is None else Path(self.settings.reproducers)
-            findings = Explainer(self.pair, self.policy, self.settings.shrink_budget, folder).explain(
-                [suspect]
-            )
+        may_be_threads = suspect.symptom.kind in ("value", "special") and self.pair.candidate.uses_threads
+        sides_differ = self.pair.reference.spec != self.pair.candidate.spec
+        if suspect.inputs is not None and (sides_differ or may_be_threads):
+            findings = self._explained([suspect])
         # Where shrinking got nowhere, the output says more than a list of all nodes.
         is_located = [bool(x.cause) or len(x.nodes) < len(everything.nodes) for x in findings]
         located = [self._in_original(x) for x, located in zip(findings, is_located, strict=True) if located]
         at_output = self._at_output(suspect.symptom, sample)
-        return located or [structs.replace(at_output, reproducer=findings[0].reproducer)]
+        if findings[0].reproducer:
+            remarks = [*findings[0].remarks, *at_output.remarks]
+            at_output = structs.replace(at_output, reproducer=findings[0].reproducer, remarks=remarks)
+        return located or [at_output]
 
     def _in_original(self, finding: Finding) -> Finding:
         """Renames the nodes of a finding in the converted model to those of the sites that they are in."""

@@ -9,7 +9,7 @@ from onnx.shape_inference import InferenceError
 
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure, Outputs
-from onnxcheck.backends.pair import run_region
+from onnxcheck.backends.pair import Observation, run_region
 from onnxcheck.backends.worker import Worker
 from onnxcheck.cases.case import Case, CaseData
 from onnxcheck.cases.traits import traits_of
@@ -20,6 +20,7 @@ from onnxcheck.graph.save import region_bytes
 from onnxcheck.jobs.conformance.records import Record
 from onnxcheck.judge.case import judge_case, judge_failed_case
 from onnxcheck.judge.judgement import Doubt, Judgement
+from onnxcheck.judge.races import RaceSearch
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class CaseRun:
                 judge_failed_case(self.region, self.data, outcome, self._placement(outcome))
             )
         else:
-            record = self._record(judge_case(self.region, self.data, outcome, self.worker.precision))
+            record = self._record(self._judge(outcome))
         if len(self.region.nodes) == 1 and (record.symptom or record.result.status == "pass"):
             self.attribute_to(record, self.region.nodes[0], feeds)
         if record.symptom:
@@ -62,6 +63,21 @@ class CaseRun:
     def attribute_to(self, record: Record, node: ir.Node, feeds: Mapping[str, Value]) -> None:
         """Gives a record the op and the traits of one node, by which failures are grouped."""
         record.op_types, record.traits = [node.op_type], traits_of(node, feeds, self.case.opset)
+
+    def _judge(self, outputs: Outputs) -> Judgement:
+        """Judges the results, and if they pass, those of any repeats with several threads."""
+        region, data = self.region, self.data
+
+        def judge(seen: Observation) -> Judgement:
+            if isinstance(seen.actual, Failure):
+                return judge_failed_case(region, data, seen.actual, None)
+            return judge_case(region, data, seen.actual, self.worker.precision)
+
+        seen = Observation(region, data.feeds, Failure("unsupported", "there is no reference"), outputs)
+        judgement = judge(seen)
+        if judgement.status != "pass":
+            return judgement
+        return RaceSearch(self.worker).judge(region, data.feeds, lambda: seen, judge) or judgement
 
     def _placement(self, failure: Failure) -> Outputs | None:
         """Asks where a case that failed while running had been placed, if its backend can fall back."""

@@ -10,6 +10,7 @@ from onnxcheck.backends.outcome import Outputs
 from onnxcheck.backends.pair import Solo
 from onnxcheck.findings import Finding, Symptom
 from onnxcheck.graph.region import Region, name_of
+from onnxcheck.graph.shared_writes import shared_writes
 from onnxcheck.jobs.conformance.case import CaseRun
 from onnxcheck.jobs.conformance.records import Record
 from onnxcheck.judge.case import case_policy
@@ -50,7 +51,9 @@ def narrow_down(run: CaseRun, record: Record, symptom: Symptom) -> None:
     whole = Submodel.of(run.region, run.data.feeds)
     question = Solo(run.worker), case_policy(run.worker.precision), symptom, _UNHURRIED
     record.op_types = [run.case.op_type]
-    record.optimizers = find_cause(whole, _RememberingPredicate(*question)).passes
+    predicate = _RememberingPredicate(*question)
+    if symptom.kind == "timeout" or predicate.symptom_of(whole):  # else any pass would seem to be the cause
+        record.optimizers = find_cause(whole, predicate).passes
     if record.optimizers:
         return
     made = [value for node in run.region.nodes for value in node.outputs if value.name]
@@ -67,12 +70,17 @@ def narrow_down(run: CaseRun, record: Record, symptom: Symptom) -> None:
 def explain_case(run: CaseRun, symptom: Symptom, reproducers: Path | None) -> Finding:
     """Confirms a failure in a new process, then shrinks it and finds its cause."""
     backend, policy = Solo(run.worker), case_policy(run.worker.precision)
-    suspect = Suspect(run.region, run.data.feeds, symptom)
+    may_race = any(shared_writes(node, run.data.feeds) for node in run.region.nodes)
+    suspect = Suspect(run.region, run.data.feeds, symptom, on_threads=may_race)
     run.worker.restart()
     if symptom.kind != "timeout" and not any(run.run().symptom for _ in range(thresholds.FLAKY_REPEATS)):
         remark = "it passes in a new process: it is flaky, or earlier cases leave state behind in the backend"
         return suspect.finding(remarks=[remark])
-    if run.data.answer and not judge_region(backend.observe(run.region, run.data.feeds), policy).symptom:
+    if (
+        run.data.answer
+        and not may_race
+        and not judge_region(backend.observe(run.region, run.data.feeds), policy).symptom
+    ):
         return suspect.finding(
             remarks=["not shrunk: only the outputs that come with the case show the fault"]
         )
