@@ -29,9 +29,9 @@ from onnxcheck.align.trace import Trace
 from onnxcheck.graph.meaning import op_of
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.numerics.distance import identical
-from onnxcheck.numerics.dtypes import is_float_tensor
-from onnxcheck.numerics.precision import unit_roundoff
-from onnxcheck.search.aims import value_sources
+from onnxcheck.numerics.dtypes import Array, is_float_tensor
+from onnxcheck.numerics.precision import format_of, unit_roundoff
+from onnxcheck.search.flow import value_sources
 from onnxcheck.search.conditions import Altered, Condition, Within
 from onnxcheck.search.edges import Edge, edges_of
 from onnxcheck.search.limits import has_limit
@@ -157,16 +157,20 @@ def _of_settings(
     before, after = (
         [x for x in each.values() if x.op_type not in ("Identity", *CONVERTERS)] for each in nodes
     )
+    if list(map(op_of, before)) != list(map(op_of, after)):
+        return
     decides = any(node.op_type in _DECIDING or node.domain == "ai.onnx.ml" for node in before)
     is_free = not all(_is_static(node.inputs[0]) for node in before if node.inputs)
-    if not (decides or is_free) or list(map(op_of, before)) != list(map(op_of, after)):
-        return
-    sizes = (value.const_value.size for value in site.original.constants if value.const_value is not None)
-    is_light = max(sizes, default=0) <= _SETTING_ELEMENTS
-    changed = (x for x in settings_changed(alignment, site, with_constants=is_light) if x.kind != "weight")
-    if change := next(changed, None):
-        lacking = "on which that matters" if decides else "of another size"
-        yield Difference(change.description, lacking, tuple(site.node_names), needs_sizes=not decides)
+    constants = [x.const_value for x in site.original.constants if x.const_value is not None]
+    has_floats = any(x.dtype.is_floating_point() for x in constants)
+    # In a site of several nodes, or of a narrow type, floats change for good reasons.
+    with_constants = not has_floats or (len(before) == 1 and not site.narrowed)
+    with_constants &= all(x.size <= _SETTING_ELEMENTS for x in constants)
+    for kind, description in settings_changed(alignment, site, with_constants=with_constants):
+        if decides or (kind == "constant" and has_floats and not any(map(edges_of, before))):
+            yield Difference(description, "on which that matters", tuple(site.node_names))
+        elif is_free and kind != "weight":
+            yield Difference(description, "of another size", tuple(site.node_names), needs_sizes=True)
 
 
 def _of_rows(site: Site, nodes: Sequence[dict[ir.Node, ir.Node]]) -> Iterator[Difference]:
@@ -182,13 +186,23 @@ def _of_rows(site: Site, nodes: Sequence[dict[ir.Node, ir.Node]]) -> Iterator[Di
         return
     if is_float_tensor(was) != is_float_tensor(now) or (is_float_tensor(was) and site.narrowed.is_quantized):
         return
-    with np.errstate(all="ignore"):
-        rows = np.flatnonzero((was.astype(now.dtype) != now).reshape(len(was), -1).any(axis=1))
+    rows = np.flatnonzero(_beyond_rounding(was, now).reshape(len(was), -1).any(axis=1))
     if rows.size < len(was) / 2:  # else it is a rounding or a fold, and any sample has met some
         for row in rows[:_MOST_ROWS].tolist():
             condition = Within(name_of(indices), 0, 0, np.array(row))
             change = f"row {row} of Gather's table changed"
             yield Difference(change, f"that looks up row {row}", tuple(site.node_names), 0, condition)
+
+
+@np.errstate(all="ignore")
+def _beyond_rounding(was: Array, now: Array) -> Array:
+    """Marks the elements of a constant that have changed by more than its new type explains."""
+    changed: Array = was.astype(now.dtype) != now
+    if is_float_tensor(now) and now.dtype != was.dtype:
+        held, right = format_of(now.dtype), was[changed].astype(np.float64)
+        allowed = thresholds.CONSTANT_MAX_UNITS * held.unit * (np.abs(right) + 2 * held.smallest_normal)
+        changed[changed] = np.abs(now[changed].astype(np.float64) - right) > allowed
+    return changed
 
 
 def _is_same_edge(one: Edge, other: Edge, unit: float) -> bool:

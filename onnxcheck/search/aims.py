@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxcheck.graph.region import name_of, operands
 from onnxcheck.search.conditions import Condition, Joint, Within
 from onnxcheck.search.edges import COMPARISONS, edges_of
+from onnxcheck.search.flow import value_sources
 from onnxcheck.search.ranges import Ranges, constant_of
 
 _PASSING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -70,17 +71,6 @@ def aims_at_edges(model: ir.Model) -> list[Aim]:
         if sources.get(edge.tensor)
         for condition in edge.sides(name_of(edge.tensor), ranges[edge.tensor]).values()
     ]
-
-
-def value_sources(model: ir.Model) -> dict[ir.Value, frozenset[str]]:
-    """Returns for each tensor the inputs on whose values, and not only on whose shapes, it depends."""
-    sources = {value: frozenset([name_of(value)]) for value in model.graph.inputs}
-    for node in model.graph.all_nodes():
-        read = [] if node.op_type in ("Shape", "Size") else operands(node)
-        found = frozenset[str]().union(*(sources.get(value, ()) for value in read))
-        bodies = (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
-        sources |= dict.fromkeys([*node.outputs, *(x for body in bodies for x in body.inputs)], found)
-    return sources
 
 
 def _truth(value: ir.Value | None, wanted: bool) -> Condition:

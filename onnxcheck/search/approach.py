@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxcheck import thresholds
 from onnxcheck.graph.region import name_of
 from onnxcheck.numerics.dtypes import Array, is_float_tensor, is_integer
-from onnxcheck.search.aims import Aim, value_sources
+from onnxcheck.search.aims import Aim
+from onnxcheck.search.flow import traceable, value_sources
 from onnxcheck.search.conditions import Within, intervals_in
 from onnxcheck.search.patterns import suits
 from onnxcheck.search.scout import Scout
@@ -94,7 +95,8 @@ class Approach:
         """Yields the best of each way to change the inputs, with its distance, and the mildest ways first."""
         names = self._inputs_behind(aim, start)
         for interval in intervals_in(aim.condition) if names else ():
-            for trial in self._planted(aim.side, interval, start):
+            is_traceable = not self._traceable[aim.side].isdisjoint(interval.tensors)
+            for trial in self._planted(aim.side, interval, start) if is_traceable else ():
                 yield trial, self._scout.distances(trial, [aim])[aim]
         for name in (name for name in names if start.feeds[name].dtype == bool):
             trial = start.changed({name: np.asarray(~start.feeds[name])}, f"{name} negated")
@@ -121,6 +123,10 @@ class Approach:
         of_model: Callable[[ir.Model], dict[ir.Value, frozenset[str]]] = cache(value_sources)
         models = (side.loaded.model for side in self._scout.sides)
         return [{name_of(value): names for value, names in of_model(x).items()} for x in models]
+
+    @cached_property
+    def _traceable(self) -> list[set[str]]:
+        return [traceable(side.loaded.model) for side in self._scout.sides]
 
     def _planted(self, side: int, interval: Within, start: Trial) -> Iterator[Trial]:
         """Yields trials in which the inputs behind a tensor's closest elements are set to what they need."""
@@ -171,6 +177,7 @@ class Approach:
     ) -> Iterator[tuple[float, float]]:
         """Yields each ladder's mildest setting that meets the aim, and last the closest, with the distances."""
         known = {knob.rest: distance}
+        is_smooth = any(is_float_tensor(start.feeds[name]) for name in knob.names)
 
         def at(setting: float) -> float:
             return known.setdefault(setting, self._distances(start, knob, setting).get(aim, math.inf))
@@ -178,7 +185,7 @@ class Approach:
         for ladder in knob.ladders():
             for milder, setting in zip([knob.rest, *ladder], ladder, strict=False):
                 if not at(setting):
-                    for _ in range(_HALVINGS * any(is_float_tensor(start.feeds[x]) for x in knob.names)):
+                    for _ in range(_HALVINGS if is_smooth and aim.is_decisive else 0):
                         middle = (milder + setting) / 2
                         milder, setting = (middle, setting) if at(middle) else (milder, middle)
                     yield setting, 0.0
@@ -188,7 +195,8 @@ class Approach:
                 ):
                     break
         # A narrow target lies between two settings, or on the line through them.
-        for _ in range(_SECANT_STEPS * all(known.values())):
+        is_narrow = any(math.isfinite(x.high - x.low) for x in intervals_in(aim.condition))
+        for _ in range(_SECANT_STEPS if is_narrow and aim.is_decisive and all(known.values()) else 0):
             (one, first), (other, second) = sorted(known.items(), key=lambda item: item[1])[:2]
             if not 0 < first <= second < math.inf or first == distance == second:
                 break

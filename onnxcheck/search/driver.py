@@ -2,16 +2,18 @@
 
 From each sample, and from each trial that opens a new branch:
 
-1. Aims are worked back to the inputs (`approach`).
-2. Other sizes (`sizes`), the splits of trees (`splits`), patterns and scales (`patterns`) are tried.
-3. Aims that are left are approached again, from the trial that came closest.
+1. Branches are worked back to the inputs (`approach`).
+2. Other masks and indices (`patterns`) and other sizes (`sizes`) are tried.
+3. The other aims are worked back.
+4. The splits of trees (`splits`), and patterns and scales of floats (`patterns`) are tried.
+5. Aims that are left are approached again, from the trial that came closest.
 
 A job judges a trial node by node, which is slow, so it gets only those that meet an aim, are decisive, or on
 which the outputs part much further than on the sample.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Protocol
 
@@ -61,11 +63,14 @@ class Search:
         """Searches on from these samples, which the job has judged."""
         self._starts = list(samples)
         for start in self._starts:  # which grows on the way
-            self._work_back(start, start, self._open_aims())
-            if not self._job.has_findings() or self._open_aims():
-                self._vary(start)
+            self._work_back(start, start, [aim for aim in self._open_aims() if aim.way])
+            self._try_each(chain(self._patterns.of_integers(start), self._resizer.trials(start)), start)
+            self._work_back(start, start, [aim for aim in self._open_aims() if not aim.way])
+            self._try_each(chain(self.splits.trials(start), self._patterns.of_floats(start)), start)
+            for direction in self._patterns.directions():
+                self._try_scales(start, direction)
             for aim, (_, closest) in list(self._closest.items()):
-                if closest is not start and aim in self._open_aims():
+                if closest is not start and aim.is_decisive and aim in self._open_aims():
                     self._work_back(closest, start, [aim])
             self._closest.clear()
 
@@ -74,21 +79,18 @@ class Search:
         return [aim for aim in aims if aim.is_decisive or not self._job.has_findings()]
 
     def _work_back(self, origin: Trial, start: Trial, aims: Sequence[Aim]) -> None:
-        """Approaches each aim from `origin`: branches first, and the nearest edges before those beyond them."""
+        """Approaches each aim from `origin`, the nearest first."""
         distances = self._scout.distances(origin, aims)
         self._done.update(aim for aim in aims if not distances[aim] and not aim.is_decisive)
         self._note_closest(origin, distances)
         approach = Approach(self._space, self._scout, aims)
-        for aim in sorted(aims, key=lambda aim: (aim.way is None, distances[aim])):
+        for aim in sorted(aims, key=distances.__getitem__):
             if distances[aim] and aim in self._open_aims() and (trial := approach.towards(aim, origin)):
                 self._consider(trial, start)
 
-    def _vary(self, start: Trial) -> None:
-        trials = chain(self._patterns.trials(start), self._resizer.trials(start), self.splits.trials(start))
-        for trial in trials:
+    def _try_each(self, trials: Iterator[Trial], start: Trial) -> None:
+        while (not self._job.has_findings() or self._open_aims()) and (trial := next(trials, None)):
             self._consider(trial, start)
-        for direction in self._patterns.directions():
-            self._try_scales(start, direction)
 
     def _try_scales(self, start: Trial, direction: int) -> None:
         """Finds the mildest scale at which the outputs part, and has the job judge that one first."""

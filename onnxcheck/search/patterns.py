@@ -68,10 +68,13 @@ class Patterns:
             start, lambda x: x * factor, f"values {factor:g} times as large", Strain.EXAGGERATED
         )
 
-    def trials(self, start: Trial) -> Iterator[Trial]:
-        """Yields the other trials. One with a single odd row comes first, since it is the easier to explain."""
+    def of_integers(self, start: Trial) -> Iterator[Trial]:
+        """Yields the trials with other masks and indices."""
         yield from self._masks(start)
         yield from self._indices(start)
+
+    def of_floats(self, start: Trial) -> Iterator[Trial]:
+        """Yields the trials at the usual scale. A single odd row comes first, since it is the easier to explain."""
         changes: list[tuple[Change, str, Strain]] = []
         if self._has(_DIVIDING):
             changes += [(_in_first_row(_constant), "one constant row", Strain.DEGENERATE)]
@@ -99,6 +102,7 @@ class Patterns:
             is_new = not np.array_equal(before, after, equal_nan=True)
             if is_new and suits(after, need) and np.isinf(after).sum() <= np.isinf(before).sum():
                 inputs[name] = after
+        inputs = {name: x for name, x in inputs.items() if self._space.has_room_for(start.feeds | {name: x}, start.feeds)}
         return start.changed(inputs, step, strain) if inputs else None
 
     def _with_missing(self, x: Array) -> Array:
@@ -131,7 +135,8 @@ class Patterns:
         }
         if needs:
             repeated = {name: np.full_like(start.feeds[name], start.feeds[name].flat[0]) for name in needs}
-            yield start.changed(repeated, "repeated indices")
+            # A race between repeated writes shows only in the many runs that judging gives them.
+            yield start.changed(repeated, "repeated indices", is_decisive=self._has(("Scatter",)))
         if ends := {name: x.high for name, x in needs.items() if x and x.low == 0 < x.high < math.inf}:
             inputs = {name: start.feeds[name].copy() for name in ends}
             for name, last in ends.items():

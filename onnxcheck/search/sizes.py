@@ -51,8 +51,12 @@ class Resizer:
         return start.changed(inputs, step, is_decisive=is_decisive)
 
     def _accepted(self, start: Trial, options: Sequence[Sizes], *, is_decisive: bool = False) -> Trial | None:
-        trials = filter(None, (self.with_sizes(start, x, is_decisive=is_decisive) for x in options))
-        return next((trial for trial in trials if self.scout.gap(trial) is not None), None)
+        was_refused = self.space.refused_for_memory
+        for trial in filter(None, (self.with_sizes(start, x, is_decisive=is_decisive) for x in options)):
+            if self.scout.gap(trial) is not None:
+                self.space.refused_for_memory = was_refused  # a smaller way has made up for any other
+                return trial
+        return None
 
     def _limits(self, start: Trial, sizes: Sizes, axis: Axis) -> set[int]:
         options = (x for size in (2 * sizes[axis], sizes[axis] + 1) for x in _ways(sizes, axis, size))

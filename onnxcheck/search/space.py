@@ -17,6 +17,8 @@ from onnxcheck.inputs.samples import sequence_length
 from onnxcheck.inputs.signature import Input, Shape, read_signature
 from onnxcheck.inputs.sizes import Slot, total_length
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
+from onnxcheck.search.flow import sizing_inputs
+from onnxcheck.search.trial import peak
 
 Feeds = Mapping[str, Value]
 _STEERING_ELEMENTS = 8  # only an input as short as a shape can steer sizes
@@ -126,12 +128,23 @@ class InputSpace:
         return changed
 
     def has_room_for(self, feeds: Feeds, start: Feeds) -> bool:
-        """Tells whether a sample stays within the memory limit, though its short inputs may be sizes."""
-        steering = [name for name, data in feeds.items() if _may_steer(data) and data is not start[name]]
-        if not steering:
+        """Tells whether a sample stays within the memory limit, though the values of some inputs are sizes.
+
+        Where a rehearsal cannot follow them, as it cannot floats, such inputs must not grow at all.
+        """
+        grown = [name for name in self._sizing if feeds.get(name) is not start.get(name)]
+        grown = [name for name in grown if peak(feeds[name]) > peak(start[name])]
+        if not grown:
             return True
+        longest = max(int(peak(feeds[name])) for name in grown)
+        if longest > thresholds.SEARCH_MAX_COUNT or not all(_may_steer(feeds[name]) for name in grown):
+            return False
         shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
-        return self._fits(self._rehearse(shapes, feeds), self._rehearse(shapes, start), 1)
+        return self._fits(self._rehearse(shapes, feeds), self._rehearse(shapes, start), longest)
+
+    @cached_property
+    def _sizing(self) -> set[str]:
+        return sizing_inputs(self.model)
 
     def redrawn(self, feeds: Feeds) -> dict[str, Value]:
         """Returns other values for the numeric inputs that are data: floats near their own, integers anew."""

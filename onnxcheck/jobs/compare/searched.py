@@ -154,7 +154,7 @@ class CompareSearch(SearchStage):
         stage = WholeModelStage(
             *comparison.models, aligned, judged, comparison.pair, comparison.policy, self._settings
         )
-        findings = stage.run_as_written(number, judge=True).findings
+        findings = stage.run(number, judge=True, deployed=False).findings
         for finding in findings:
             if finding.kind == "special" and not stands_for_whole_model(finding, trial.strain):
                 narrowest = max(each.site.narrowed for each in judged)
