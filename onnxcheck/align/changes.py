@@ -11,6 +11,7 @@ from onnx_ir.serde import deserialize_attribute
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.classical import site_changes
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import CONVERTERS
 from onnxcheck.align.sameness import draws, same_attribute, same_distribution, same_op
@@ -33,6 +34,8 @@ class Change(NamedTuple):
 def changes(alignment: Alignment, site: Site) -> list[Change]:
     """Returns what the conversion changed in a site, settings first."""
     before, after = _working_nodes(alignment, site)
+    if described := site_changes(alignment.original, before, after):
+        return [Change("attribute", description) for description in described]
     found = [
         *_casts_misdeclared(site),
         *settings_changed(alignment, site),

@@ -14,13 +14,12 @@ import onnx
 from onnxcheck.cases import ops
 from onnxcheck.cases.case import Case, CaseData
 from onnxcheck.cases.draw import FLAVOURS
-from onnxcheck.cases.sketch import Sketch, allowed_types, type_name
+from onnxcheck.cases.sketch import OTHER_DOMAINS_OPSET, STANDARD_DOMAINS, Sketch, allowed_types, type_name
 from onnxcheck.numerics.dtypes import is_float, is_integer
 
 Generate = Callable[[Sketch], None]
 
 _OLDEST = 7  # before it, broadcasting had other rules
-_CONTRIB_OPSET = 17  # of the default domain, in a model of another domain's op
 _COMMON = ("float32", "uint8", "int8", "int32", "int64", "float16", "float64", "bool", "object")
 
 
@@ -64,7 +63,7 @@ def generated_cases(depth: int = 1) -> Iterator[Case]:
         importlib.import_module(f"{ops.__name__}.{module.name}")
     history = _versions()
     for op_type, generator in sorted(_GENERATORS.items()):
-        opsets, seen = history.get(op_type, [_CONTRIB_OPSET] * ("." in op_type)), set[str]()
+        opsets, seen = history.get(op_type, [OTHER_DOMAINS_OPSET] * ("." in op_type)), set[str]()
         for opset in (opset for opset in opsets if opset >= generator.since):
             types = _types(op_type, opset, generator)
             main = next((name for name in _COMMON if name in types), "")
@@ -89,11 +88,12 @@ def _build(generate: Generate, *arguments: Any) -> CaseData:
 
 
 def _versions() -> dict[str, list[int]]:
-    """For each op, the opsets at which it changed."""
+    """For each op, the opsets of its domain at which it changed."""
     versions = defaultdict(set)
     for schema in onnx.defs.get_all_schemas_with_history():
-        if not schema.domain and not schema.deprecated:
-            versions[schema.name].add(max(schema.since_version, _OLDEST))
+        if schema.domain in STANDARD_DOMAINS and not schema.deprecated:
+            oldest = 1 if schema.domain else _OLDEST
+            versions[f"{schema.domain}.{schema.name}".lstrip(".")].add(max(schema.since_version, oldest))
     return {op_type: sorted(opsets) for op_type, opsets in versions.items()}
 
 

@@ -12,17 +12,21 @@ from onnxcheck.cases.case import CaseData
 from onnxcheck.cases.draw import Draw
 from onnxcheck.graph.outline import graphs_in
 from onnxcheck.numerics.dtypes import from_onnx, to_onnx
+from onnxcheck.oracle.forest import ML
 
 #: The name of a result, a tensor, integers (an int64 tensor), a float (a scalar of the case's type), a tuple
-#: of tensors (a sequence), or None for an omitted input.
+#: of tensors (a sequence), a dict (a map), or None for an omitted input.
 Operand = Any
 
+STANDARD_DOMAINS = ("", ML)
+OTHER_DOMAINS_OPSET = 17  # of the default domain, in a model of another domain's op
 _LEFT_OUT = re.compile("complex|float6|e8m0")  # the oracle has no arithmetic for them
 
 
 def schema_of(op_type: str, opset: int) -> Any:
-    """None for an op of another domain, which is named as in com.microsoft.Gelu."""
-    return None if "." in op_type else _schema(op_type, opset)
+    """An op of another domain is named as in com.microsoft.Gelu, and has None unless onnx defines it."""
+    domain, _, name = op_type.rpartition(".")
+    return _schema(name, opset, domain) if domain in STANDARD_DOMAINS else None
 
 
 _schema = cache(onnx.defs.get_schema)
@@ -54,6 +58,7 @@ class Sketch(Draw):
         self.graph = onnx.GraphProto(name="case")
         self.tensors: dict[str, Any] = {}
         self.fed: list[str] = []  # the rest of `tensors` are constants
+        self.result_types: list[Any] = []  # of an ai.onnx.ml op's results, where they are not the case's type
 
     def has(self, name: str) -> bool:
         """Whether this version of the op has the attribute or the input."""
@@ -84,6 +89,8 @@ class Sketch(Draw):
         name = name or f"t{len(self.tensors)}"
         if isinstance(value, tuple):
             self.tensors[name] = list(value)
+        elif isinstance(value, dict):
+            self.tensors[name] = value
         else:
             own = self.dtype if isinstance(value, float) else getattr(value, "dtype", np.int64)
             self.tensors[name] = np.array(value).astype(own)
@@ -125,7 +132,8 @@ class Sketch(Draw):
 
     def _model(self, symbolic: bool) -> onnx.ModelProto:
         domains = {node.domain for node in self.graph.node} - {""}
-        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(x, 1) for x in domains)]
+        versions = {"": OTHER_DOMAINS_OPSET, ML: self.opset} if ML in domains else {"": self.opset}
+        opsets = [helper.make_opsetid(x, versions.get(x, 1)) for x in ("", *domains)]
         model = helper.make_model(self.graph, opset_imports=opsets)
         graph = model.graph
         read = {name for inner in graphs_in(graph) for node in inner.node for name in node.input}
@@ -134,6 +142,12 @@ class Sketch(Draw):
                 continue
             if name not in self.fed:
                 graph.initializer.append(numpy_helper.from_array(tensor, name))
+            elif isinstance(tensor, dict):
+                keys = (
+                    onnx.TensorProto.STRING if isinstance(next(iter(tensor)), str) else onnx.TensorProto.INT64
+                )
+                values = helper.make_tensor_type_proto(to_onnx(self.dtype), [])
+                graph.input.add(name=name, type=helper.make_map_type_proto(keys, values))
             elif isinstance(tensor, list):
                 graph.input.append(helper.make_tensor_sequence_value_info(name, to_onnx(self.dtype), None))
             else:
@@ -144,8 +158,9 @@ class Sketch(Draw):
         for node in graph.node:
             for name in (name for name in node.output if name not in read):
                 output = graph.output.add(name=name)
-                if node.domain:  # onnx cannot infer these
-                    output.type.tensor_type.elem_type = to_onnx(self.dtype)
+                if node.domain and node.op_type != "ZipMap":  # onnx cannot infer most of these
+                    dtype = dict(zip(node.output, self.result_types, strict=False)).get(name, self.dtype)
+                    output.type.tensor_type.elem_type = to_onnx(dtype)
         return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
     def finish(self) -> CaseData:

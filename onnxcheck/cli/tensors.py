@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxcheck.files import staged
+from onnxcheck.numerics.maps import table_of
 
 
 def save_outputs(path: Path, samples: Sequence[Mapping[str, Any]]) -> None:
@@ -21,7 +22,9 @@ def save_outputs(path: Path, samples: Sequence[Mapping[str, Any]]) -> None:
 
 def _flattened(prefix: str, values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, list | dict):
+        if isinstance(value, list) and (table := table_of(value)):
+            yield from _flattened(f"{prefix}{key}/", dict(zip(table.keys, table.cells.T, strict=True)))
+        elif isinstance(value, list | dict):
             yield from _flattened(
                 f"{prefix}{key}/", dict(enumerate(value)) if isinstance(value, list) else value
             )

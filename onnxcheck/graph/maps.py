@@ -4,6 +4,8 @@ Its three functions for types are wrapped, and not avoided, because `rewrite` re
 save with onnx-ir themselves. Each wrapper acts only where the function would raise.
 """
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 from onnx_ir import serde
@@ -21,7 +23,7 @@ def allow_map_types() -> None:
     serde.serialize_type_into = _write
 
 
-def _type_of(proto: onnx.TypeProto) -> ir.TypeProtocol | None:
+def _type_of(proto: onnx.TypeProto) -> Any:
     if not proto.HasField("map_type"):
         return _read_type(proto)
     keys, values = ir.DataType(proto.map_type.key_type), proto.map_type.value_type
@@ -35,7 +37,7 @@ def _shape_of(proto: onnx.TypeProto) -> ir.Shape | None:
     return None if proto.HasField("map_type") else _read_shape(proto)
 
 
-def _write(type_proto: onnx.TypeProto, from_: ir.TypeProtocol) -> None:
+def _write(type_proto: onnx.TypeProto, from_: Any) -> None:
     if not isinstance(from_, MapType):
         _write_type(type_proto, from_)
         return

@@ -1,6 +1,8 @@
 """Turns what the user gave into exactly what the model declares, or refuses it by name."""
 
+import re
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -17,11 +19,33 @@ def convert(given: object, declared: Input, origin: str) -> Value:
         if not declared.optional:
             raise InputError(f"{origin}: input {declared.name!r} is None, but it is not optional")
         return None
+    one = _tensor if declared.key_dtype is None else _map
     if not declared.sequence:
-        return _tensor(given, declared, origin)
+        return one(given, declared, origin)
     if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim):
-        return [_tensor(element, declared, origin) for element in given]
+        return [one(element, declared, origin) for element in given]
     raise InputError(f"{origin}: input {declared.name!r} is a sequence, so it takes a list of arrays")
+
+
+def _map(given: object, declared: Input, origin: str) -> dict[Any, Any]:
+    """Runtimes take a map's keys and values as Python's own numbers and strings."""
+    subject = f"{origin}: input {declared.name!r}"
+    if not isinstance(given, Mapping) or not given:
+        raise InputError(f"{subject} is a map, so it takes a dict with at least one key")
+    keys = [_key(key, declared, subject) for key in given]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"{subject} has a key twice")
+    values = (float(x) if isinstance(x, int) and is_float(declared.dtype) else x for x in given.values())
+    return {key: _tensor(value, declared, origin).item() for key, value in zip(keys, values, strict=True)}
+
+
+def _key(key: object, declared: Input, subject: str) -> int | str:
+    """Files hold an integer key as its digits."""
+    if declared.has_text_keys:
+        return _strings(np.array([key], object), f"{subject}: the key {key!r}").item()
+    if not re.fullmatch(r"-?[0-9]{1,18}", str(key)):
+        raise InputError(f"{subject} has the key {key!r}, but the model takes integers")
+    return int(str(key))
 
 
 def _tensor(given: object, declared: Input, origin: str) -> Array:

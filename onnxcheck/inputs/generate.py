@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck.inputs.maps import generate_map
 from onnxcheck.inputs.needs import Need
 from onnxcheck.inputs.signature import Input, Shape, Value, show, type_name
 from onnxcheck.numerics.dtypes import Array, is_integer
@@ -22,7 +23,10 @@ def generate(declared: Input, shape: Shape, need: Need | None, rng: np.random.Ge
             declared.dtype, order="C", copy=False
         )
 
-    return [tensor() for _ in range(_SEQUENCE_LENGTH)] if declared.sequence else tensor()
+    def one() -> Any:
+        return tensor() if declared.key_dtype is None else generate_map(declared, tensor, rng)
+
+    return [one() for _ in range(_SEQUENCE_LENGTH)] if declared.sequence else one()
 
 
 def describe(declared: Input, shape: Shape, need: Need | None) -> str:
@@ -31,6 +35,8 @@ def describe(declared: Input, shape: Shape, need: Need | None) -> str:
     if need.exact is not None and len(need.exact) <= 8:
         why += f" ({', '.join(f'{value:g}' for value in need.exact)})"
     count = f"{_SEQUENCE_LENGTH} x " if declared.sequence else ""
+    if declared.key_dtype is not None:
+        return f"{declared.name} {count}map of {type_name(declared.dtype)}: most keys that the model reads, {why}"
     return f"{declared.name} {count}{type_name(declared.dtype)}{show(shape)}: {why}"
 
 

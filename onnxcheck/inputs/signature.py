@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from onnxcheck.errors import InputError
 from onnxcheck.numerics.dtypes import Array
+from onnxcheck.numerics.map_type import MapType
 
-Value = Array | list[Array] | None
+Value = Array | list[Any] | dict[Any, Any] | None
 Shape = tuple[int, ...]
 
 # The most that a TensorProto holds, and so the most that a reproducer can store.
@@ -22,7 +23,7 @@ MAX_RANK = 64  # NumPy's limit
 
 @dataclass(frozen=True)
 class Input:
-    """One input of a model. For a sequence, `dtype` and `dims` describe the elements."""
+    """One input of a model. For a sequence, `dtype` and `dims` describe the elements, and for a map its values."""
 
     name: str
     value: ir.Value
@@ -30,10 +31,15 @@ class Input:
     dims: tuple[int | str | None, ...] | None  # None for an unknown rank
     sequence: bool
     optional: bool
+    key_dtype: np.dtype[Any] | None = None  # of a map
 
     @property
     def required(self) -> bool:
         return not self.value.is_initializer()
+
+    @property
+    def has_text_keys(self) -> bool:
+        return self.key_dtype is not None and self.key_dtype.hasobject
 
     def require_fit(self, shape: Sequence[int], origin: str) -> None:
         """Refuses a shape that the declaration or the size limit rules out."""
@@ -95,8 +101,13 @@ def _describe(name: str, value: ir.Value) -> Input:
         kind = value.type.elem_type
     sequence = isinstance(kind, ir.SequenceType)
     element = kind.elem_type if isinstance(kind, ir.SequenceType) else kind
+    if isinstance(element, MapType) and isinstance(element.elem_type, ir.TensorType):
+        values, keys = element.elem_type.dtype.numpy(), element.key_type.numpy()
+        return Input(name, value, values, (), sequence, optional, keys)
     if not isinstance(element, ir.TensorType) or element.dtype == ir.DataType.UNDEFINED:
-        raise InputError(f"input {name!r} has type {value.type}; only tensors and their sequences can be fed")
+        raise InputError(
+            f"input {name!r} has type {value.type}; only tensors, maps and their sequences can be fed"
+        )
     dims = None if value.shape is None else tuple(map(_dimension, value.shape))
     return Input(name, value, element.dtype.numpy(), dims, sequence, optional)
 

@@ -10,6 +10,7 @@ from typing import Any
 from onnxcheck.errors import InputError
 from onnxcheck.inputs import formats
 from onnxcheck.inputs.convert import convert
+from onnxcheck.inputs.maps import with_maps
 from onnxcheck.inputs.signature import Input, Shape, Value, listed, look_up
 
 OneSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -131,12 +132,12 @@ def _read_archive(path: Path, signature: dict[str, Input]) -> dict[str, Value]:
     unnamed = [f"arr_{index}" for index in range(len(arrays))]  # what np.savez calls positional arrays
     if arrays.keys() == set(unnamed) - signature.keys():
         arrays = {_at(index, signature, path).name: arrays[key] for index, key in enumerate(unnamed)}
-    return _matched(arrays, signature, str(path))
+    return _matched(with_maps(arrays, signature), signature, str(path))
 
 
 def _read_test_data(folder: Path, signature: dict[str, Input]) -> dict[str, Value]:
     values: dict[str, Value] = {}
-    plain = not any(declared.sequence or declared.optional for declared in signature.values())
+    plain = not any(x.sequence or x.optional or x.key_dtype is not None for x in signature.values())
     for file in _protos(folder):
         # Many test folders leave their tensors unnamed, or name them after an earlier export.
         declared = signature.get(formats.read_proto_name(file)) if plain else None

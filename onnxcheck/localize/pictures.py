@@ -10,6 +10,7 @@ from onnxcheck.backends.base import Value
 from onnxcheck.findings import ErrorMap, Vertex
 from onnxcheck.graph.region import Region, is_constant, name_of, operands
 from onnxcheck.numerics.dtypes import Array
+from onnxcheck.numerics.maps import as_tensor
 
 _MOST_NODES = 16
 _MOST_ELEMENTS = 3  # of a constant that is shown by value
@@ -49,6 +50,7 @@ def _literal(value: ir.Value) -> str:
 
 def error_map(right: Value, got: Value) -> ErrorMap | None:
     """Maps the errors. Returns None unless the two are tensors of one shape and several elements, and differ."""
+    right, got = as_tensor(right), as_tensor(got)
     if not (isinstance(right, np.ndarray) and isinstance(got, np.ndarray)):
         return None
     if right.shape != got.shape or right.size < 2:

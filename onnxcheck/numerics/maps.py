@@ -23,7 +23,7 @@ class Table(Generic[Cells]):
 
 def table_of(value: object, dtype: np.dtype[Any] | None = None) -> Table[Array] | None:
     """Returns None for any other value. Floats are float32, the only kind that an op puts in a map, unless told."""
-    rows = value if isinstance(value, list) else [value]
+    rows: list[Any] = value if isinstance(value, list) else [value]
     if not rows or not all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):
         return None
     keys = tuple(sorted(rows[0]))

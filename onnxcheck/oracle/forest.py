@@ -1,6 +1,6 @@
 """Reads the three tree ops of ai.onnx.ml into one form, and follows rows through it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -32,7 +32,9 @@ class Mode(IntEnum):
 
 
 # By mode, whether the true branch is taken below, at and above the threshold.
-_TAKES_TRUE = np.array([[1, 1, 0], [1, 0, 0], [0, 1, 1], [0, 0, 1], [0, 1, 0], [1, 0, 1], [0, 0, 0]], bool)
+_TAKES_TRUE = np.array(
+    [[1, 1, 0], [1, 0, 0], [0, 1, 1], [0, 0, 1], [0, 1, 0], [1, 0, 1], *[[0] * 3] * 2], bool
+)
 
 
 class Votes(NamedTuple):
@@ -89,18 +91,31 @@ class Forest:
         branches = np.count_nonzero(self.mode != Mode.LEAF)
         return f"node {node}" if node < branches else f"leaf {node - branches}"
 
-    def leaves(self, rows: Array) -> Array:
-        """Returns the leaf of each walk, for a matrix of features."""
-        at = np.tile(self.roots, len(rows))
-        walks = np.arange(at.size)
+    def descend(self, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """Yields, level by level, the walks that go on and the nodes at which they are. `rows` is a matrix."""
+        nodes = np.tile(self.roots, len(rows))
+        walks = np.arange(nodes.size)
         for _ in range(self.mode.size + 1):
-            walks = walks[self.mode[at[walks]] != Mode.LEAF]
-            if not walks.size:
-                return at
-            nodes = at[walks]
-            goes_true = self._goes_true(nodes, rows[walks // self.roots.size, self.feature[nodes]])
-            at[walks] = np.where(goes_true, self.true_child[nodes], self.false_child[nodes])
+            yield walks, nodes
+            goes_on = self.mode[nodes] != Mode.LEAF
+            if not goes_on.any():
+                return
+            walks = walks[goes_on]
+            nodes = self.children(nodes[goes_on], rows, walks // self.roots.size)
         raise InvalidInputs("a tree has a cycle")
+
+    def children(self, nodes: Array, rows: Array, row: Array) -> Array:
+        """Returns where each node sends the row that has its number in `row`."""
+        feature = np.where(self.mode[nodes] == Mode.LEAF, 0, self.feature[nodes])
+        goes_true = self._goes_true(nodes, rows[row, feature])
+        return np.where(goes_true, self.true_child[nodes], self.false_child[nodes])
+
+    def leaves(self, rows: Array) -> Array:
+        """Returns the leaf of each walk."""
+        leaves = np.zeros(len(rows) * self.roots.size, np.intp)
+        for walks, nodes in self.descend(rows):
+            leaves[walks] = nodes
+        return leaves
 
     def possible_leaves(self, rows: Interval) -> Reached:
         """Returns every leaf that values within the bounds reach: both sides of a split that a bound straddles."""

@@ -1,9 +1,9 @@
 """Which function computes which op.
 
-A kernel is a plain function. Inputs are positional: an `Interval`, a list of them for a sequence, a `Table`
-for a map, or None where omitted. Attributes are keyword-only: numbers, `str`, lists, an `Interval` for a tensor, a `Body` for a
-graph. A node with an attribute that the kernel does not name has no oracle. A kernel may also name `opset`
-(the version of its domain) and `outputs` (how many the node has). It returns one result, or a tuple of them.
+A kernel is a plain function. Inputs are positional: an `Interval`, a list of them for a sequence, a `Table` for
+a map, or None where omitted. Attributes are keyword-only: numbers, `str`, lists, an `Interval` for a tensor, a
+`Body` for a graph. A node with an attribute that the kernel does not name has no oracle. A kernel may also name
+`opset` (the version of its domain) and `outputs` (how many the node has). It returns one result, or a tuple.
 """
 
 import importlib

@@ -175,7 +175,7 @@ def dict_vectorizer(
 def cast_map(
     x: Table[Interval], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Interval:
-    types = {"TO_FLOAT": FLOAT, "TO_INT64": _INT64, "TO_STRING": np.dtype(object)}
+    types: dict[str, np.dtype[Any]] = {"TO_FLOAT": FLOAT, "TO_INT64": _INT64, "TO_STRING": np.dtype(object)}
     require(cast_to in types and map_form in ("DENSE", "SPARSE"), f"{cast_to} or {map_form} is not known")
     if map_form == "DENSE":
         return _spread(Table(x.keys, converted(x.cells, types[cast_to])), x.keys)
