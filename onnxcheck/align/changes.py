@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.classical import site_changes
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.invalidity import invalidity
 from onnxcheck.align.narrowing import CONVERTERS
@@ -21,6 +22,8 @@ _SHOWN_OPS = 6
 def changes(alignment: Alignment, site: Site) -> list[Change]:
     """Returns what the conversion changed in a site, settings first."""
     before, after = _working_nodes(alignment, site)
+    if described := site_changes(alignment.original, before, after):
+        return [Change("attribute", description) for description in described]
     found = [
         *_first_invalid(site),
         *settings_changed(alignment, site),
