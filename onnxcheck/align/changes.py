@@ -19,7 +19,7 @@ from onnxcheck.graph.meaning import op_of
 _SHOWN_OPS = 6
 
 
-def changes(alignment: Alignment, site: Site) -> list[Change]:
+def changes(alignment: Alignment, site: Site, *, is_wrong: bool = True) -> list[Change]:
     """Returns what the conversion changed in a site, settings first."""
     before, after = _working_nodes(alignment, site)
     if described := site_changes(alignment.original, before, after):
@@ -27,7 +27,7 @@ def changes(alignment: Alignment, site: Site) -> list[Change]:
     found = [
         *_first_invalid(site),
         *settings_changed(alignment, site),
-        *_ops_changed(alignment, site, before, after),
+        *_ops_changed(alignment, site, before, after, "folded wrongly" if is_wrong else "folded"),
     ]
     if not found and len(before) == len(after) == 1:
         return list(_surroundings_changed(alignment, site, before[0], after[0]))
@@ -116,7 +116,7 @@ def _couples_by_op(before: list[ir.Node], after: list[ir.Node]) -> Iterator[tupl
 
 
 def _ops_changed(
-    alignment: Alignment, site: Site, before: list[ir.Node], after: list[ir.Node]
+    alignment: Alignment, site: Site, before: list[ir.Node], after: list[ir.Node], folded: str
 ) -> Iterator[Change]:
     ops_before, ops_after = (Counter(map(_float_op, nodes)) for nodes in (before, after))
     gone, new = ops_before - ops_after, ops_after - ops_before
@@ -124,7 +124,7 @@ def _ops_changed(
         yield Change("op", f"{_listed(gone)} became {_listed(new)}")
     elif gone and not new:
         hosts = _hosts(alignment, site, before, after)
-        fate = f"folded wrongly into {_listed(hosts)}" if hosts else "dropped"
+        fate = f"{folded} into {_listed(hosts)}" if hosts else "dropped"
         yield Change("op", f"{_listed(gone)} was {fate}")
     elif new and not gone:
         yield Change("op", f"{_listed(new)} was added")

@@ -31,9 +31,9 @@ from onnxcheck.graph.region import Region, name_of
 from onnxcheck.numerics.distance import identical
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
 from onnxcheck.numerics.precision import format_of, unit_roundoff
-from onnxcheck.search.flow import value_sources
 from onnxcheck.search.conditions import Altered, Condition, Within
 from onnxcheck.search.edges import Edge, edges_of
+from onnxcheck.search.flow import value_sources
 from onnxcheck.search.limits import has_limit
 from onnxcheck.search.ranges import Ranges, constant_of, operand
 
@@ -106,7 +106,7 @@ class DifferenceFinder:
 
     def described(self, alignment: Alignment, site: Site, difference: Difference) -> str:
         """Returns what changed in the site, which takes longer to tell than that something did."""
-        found = [change.description for change in changes(alignment, site) if change.kind != "weight"]
+        found = [x.description for x in changes(alignment, site, is_wrong=False) if x.kind != "weight"]
         return "; ".join(found[:_SHOWN_CHANGES]) or difference.change
 
     def _of_edges(
@@ -124,7 +124,10 @@ class DifferenceFinder:
                 continue
             if not model.sources.get(edge.tensor):  # it is about sizes, which have their own trials
                 continue
-            change, subject = f"{edge.node.op_type} changed", f"in which the input of {edge.node.op_type}"
+            change, subject = (
+                f"the nodes around {edge.node.op_type} changed",
+                f"in which the input of {edge.node.op_type}",
+            )
             conditions = edge.sides(name_of(edge.tensor), model.ranges[edge.tensor])
             for words, condition in (conditions | _between(edge, theirs)).items():
                 yield Difference(change, f"{subject} {words}", names, side, condition)
@@ -169,7 +172,7 @@ def _of_settings(
     for kind, description in settings_changed(alignment, site, with_constants=with_constants):
         if decides or (kind == "constant" and has_floats and not any(map(edges_of, before))):
             yield Difference(description, "on which that matters", tuple(site.node_names))
-        elif is_free and kind != "weight":
+        elif is_free and (kind == "attribute" or not (kind == "weight" or has_floats)):
             yield Difference(description, "of another size", tuple(site.node_names), needs_sizes=True)
 
 

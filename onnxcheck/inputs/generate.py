@@ -62,6 +62,12 @@ def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 
 def _draw(dtype: np.dtype[Any], shape: Shape, need: Need, rng: np.random.Generator) -> Array:
+    if need.categories:
+        table = np.array(_draw(dtype, shape, _default(dtype), rng)).reshape(-1, len(need.categories))
+        for column, keys in enumerate(need.categories):
+            if keys:  # distinct as far as they go
+                table[:, column] = np.resize(rng.permutation(np.array(keys, table.dtype)), len(table))
+        return table.reshape(shape)
     if dtype.kind == "O":
         return _WORDS[rng.integers(len(_WORDS), size=shape)]
     if not math.prod(shape):

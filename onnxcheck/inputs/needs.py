@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck.inputs.categories import Keys, categories_of
 from onnxcheck.inputs.rehearsal import Fact
 from onnxcheck.inputs.signature import Input, Shape
 from onnxcheck.inputs.uses import Use, find_uses
@@ -25,7 +26,8 @@ class Need:
     low: float = -math.inf
     high: float = math.inf
     exact: Sequence[float] | None = None
-    pattern: Literal["random", "mask", "padding", "lengths", "ascending", "distinct"] = "random"
+    pattern: Literal["random", "mask", "padding", "lengths", "ascending", "distinct", "categories"] = "random"
+    categories: tuple[Keys, ...] = ()  # for each column; one that has none is drawn as usual
 
 
 _POSITIVE = Need("positive", 0.25)
@@ -68,6 +70,8 @@ _FIXED = {
 def find_need(declared: Input, shape: Shape, fact: Facts, longest: int) -> Need | None:
     """What every use of the input allows. `longest` is the likely sequence length of the other inputs."""
     count = math.prod(shape)
+    if count and (categories := categories_of(declared.value, shape[-1] if shape[1:] else 1)):
+        return Need("the categories that its encoders know", pattern="categories", categories=categories)
     needs = [
         need
         for use in find_uses(declared.value, fact)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.graph.region import name_of, operands
+from onnxcheck.graph.region import name_of
 from onnxcheck.search.conditions import Condition, Joint, Within
 from onnxcheck.search.edges import COMPARISONS, edges_of
 from onnxcheck.search.flow import value_sources

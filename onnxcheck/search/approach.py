@@ -13,8 +13,8 @@ from onnxcheck import thresholds
 from onnxcheck.graph.region import name_of
 from onnxcheck.numerics.dtypes import Array, is_float_tensor, is_integer
 from onnxcheck.search.aims import Aim
-from onnxcheck.search.flow import traceable, value_sources
 from onnxcheck.search.conditions import Within, intervals_in
+from onnxcheck.search.flow import traceable, value_sources
 from onnxcheck.search.patterns import suits
 from onnxcheck.search.scout import Scout
 from onnxcheck.search.space import InputSpace
@@ -195,7 +195,8 @@ class Approach:
                 ):
                     break
         # A narrow target lies between two settings, or on the line through them.
-        is_narrow = any(math.isfinite(x.high - x.low) for x in intervals_in(aim.condition))
+        intervals = intervals_in(aim.condition)
+        is_narrow = len(intervals) > 1 or any(math.isfinite(x.high - x.low) for x in intervals)
         for _ in range(_SECANT_STEPS if is_narrow and aim.is_decisive and all(known.values()) else 0):
             (one, first), (other, second) = sorted(known.items(), key=lambda item: item[1])[:2]
             if not 0 < first <= second < math.inf or first == distance == second:

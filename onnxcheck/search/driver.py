@@ -5,7 +5,7 @@ From each sample, and from each trial that opens a new branch:
 1. Branches are worked back to the inputs (`approach`).
 2. Other masks and indices (`patterns`) and other sizes (`sizes`) are tried.
 3. The other aims are worked back.
-4. The splits of trees (`splits`), and patterns and scales of floats (`patterns`) are tried.
+4. Categories (`categories`), the splits of trees (`splits`), and patterns and scales of floats (`patterns`) are tried.
 5. Aims that are left are approached again, from the trial that came closest.
 
 A job judges a trial node by node, which is slow, so it gets only those that meet an aim, are decisive, or on
@@ -20,6 +20,7 @@ from typing import Protocol
 from onnxcheck import thresholds
 from onnxcheck.search.aims import Aim
 from onnxcheck.search.approach import Approach
+from onnxcheck.search.categories import category_trials
 from onnxcheck.search.patterns import Patterns
 from onnxcheck.search.scout import Scout
 from onnxcheck.search.sizes import Resizer
@@ -66,6 +67,7 @@ class Search:
             self._work_back(start, start, [aim for aim in self._open_aims() if aim.way])
             self._try_each(chain(self._patterns.of_integers(start), self._resizer.trials(start)), start)
             self._work_back(start, start, [aim for aim in self._open_aims() if not aim.way])
+            self._try_each(category_trials(self._resizer, start), start)
             self._try_each(chain(self.splits.trials(start), self._patterns.of_floats(start)), start)
             for direction in self._patterns.directions():
                 self._try_scales(start, direction)

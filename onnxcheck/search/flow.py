@@ -16,7 +16,9 @@ _ELEMENT_BY_ELEMENT = _JOINING | {
 # The inputs whose values say how large a result is, or how long it takes.
 _SIZING = {
     **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop"), (0,)),
-    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot", "Pad", "Tile"), (1,)),
+    **dict.fromkeys(
+        ("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot", "Pad", "Tile"), (1,)
+    ),
     **dict.fromkeys(("Range", "MelWeightMatrix"), (0, 1, 2)),
     **dict.fromkeys(("Resize", "Upsample"), (1, 2, 3)),
 }
@@ -28,7 +30,9 @@ def value_sources(model: ir.Model) -> Sources:
     for node in model.graph.all_nodes():
         read = [] if node.op_type in ("Shape", "Size") else operands(node)
         found = frozenset[str]().union(*(sources.get(value, ()) for value in read))
-        sources |= dict.fromkeys([*node.outputs, *(x for body in subgraphs(node) for x in body.inputs)], found)
+        sources |= dict.fromkeys(
+            [*node.outputs, *(x for body in subgraphs(node) for x in body.inputs)], found
+        )
     return sources
 
 
@@ -52,7 +56,9 @@ def sizing_inputs(model: ir.Model) -> set[str]:
         for index, value in enumerate(node.inputs)
         if value and index in _SIZING.get(node.op_type, ())
     ]
-    steering += [node.attributes["body"].as_graph().outputs[0] for node in model.graph.all_nodes() if _is_while(node)]
+    steering += [
+        node.attributes["body"].as_graph().outputs[0] for node in model.graph.all_nodes() if _is_while(node)
+    ]
     sources = value_sources(model) if steering else {}
     return {name for value in steering for name in sources.get(value, ())}
 

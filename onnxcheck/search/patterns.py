@@ -102,7 +102,11 @@ class Patterns:
             is_new = not np.array_equal(before, after, equal_nan=True)
             if is_new and suits(after, need) and np.isinf(after).sum() <= np.isinf(before).sum():
                 inputs[name] = after
-        inputs = {name: x for name, x in inputs.items() if self._space.has_room_for(start.feeds | {name: x}, start.feeds)}
+        inputs = {
+            name: x
+            for name, x in inputs.items()
+            if self._space.has_room_for(start.feeds | {name: x}, start.feeds)
+        }
         return start.changed(inputs, step, strain) if inputs else None
 
     def _with_missing(self, x: Array) -> Array:

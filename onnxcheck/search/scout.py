@@ -98,7 +98,9 @@ class Scout(ExitStack):
         side, whole = self.sides[number], self._wholes[number]
         names = [name_of(value) for value in side.loaded.model.graph.outputs]
         patience, size = self._start_run(trial, number), weight_bytes(side.loaded.model)
-        outcome = side.worker.run(Job(whole.program, feeds, whole, whole=True, patience=patience, outputs=len(names), size=size))
+        outcome = side.worker.run(
+            Job(whole.program, feeds, whole, whole=True, patience=patience, outputs=len(names), size=size)
+        )
         if not isinstance(outcome, Outputs):
             return None
         return side.decode(dict(zip(names, outcome.values, strict=True)))

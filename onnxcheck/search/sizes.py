@@ -1,9 +1,10 @@
 """Proposes trials with other sizes: odd ones, 1, and both sides of each constant that a size meets."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from onnxcheck import thresholds
 from onnxcheck.search.limits import Limits
 from onnxcheck.search.scout import Scout
 from onnxcheck.search.space import Axis, InputSpace
@@ -49,6 +50,13 @@ class Resizer:
             return None
         step = ", ".join(f"{axis.name} = {axis.size_in(start.feeds | inputs)}" for axis in new)
         return start.changed(inputs, step, is_decisive=is_decisive)
+
+    def with_rows(self, start: Trial, inputs: Container[str], rows: int) -> Trial:
+        """Returns a trial in which these inputs have this many rows, or `start` if their number is fixed."""
+        axes = [
+            x for x in self.space.axes(start.feeds) if any(name in inputs and not at for name, at in x.slots)
+        ]
+        return self._accepted(start, [dict.fromkeys(axes, min(rows, thresholds.TREE_TRIAL_ROWS))]) or start
 
     def _accepted(self, start: Trial, options: Sequence[Sizes], *, is_decisive: bool = False) -> Trial | None:
         was_refused = self.space.refused_for_memory

@@ -154,7 +154,7 @@ class InputSpace:
             if data.dtype.hasobject or not data.size or (need and need.exact is not None):
                 continue
             fresh: Value = generate(self.signature[name], data.shape, need, self.rng)
-            if is_float_tensor(data):
+            if is_float_tensor(data) and not (need and need.categories):
                 spread = np.nanstd(data.astype(np.float64)) if need is None and data.size > 1 else 1.0
                 fresh = np.asarray(0.75 * data + 0.25 * (spread or 1.0) * fresh).astype(data.dtype)
             changed[name] = fresh

@@ -1,9 +1,10 @@
 """Proposes rows that reach each split of a tree ensemble, and lie below it, on it and above it, or are missing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from onnxcheck.oracle.evaluate import InvalidInputs
 from onnxcheck.oracle.forest import Forest, Mode, is_tree_op
 from onnxcheck.search.scout import Scout
 from onnxcheck.search.sizes import Resizer
-from onnxcheck.search.tracing import Source, trace
+from onnxcheck.search.tracing import trace
 from onnxcheck.search.trial import Strain, Trial
 
+_STEP = "values at the splits of the trees"
 _CLEARANCE = 2.0**-10  # from the splits on the way, relative to their size, so that no rounding crosses one
 
 
@@ -59,39 +61,56 @@ class Splits:
                 yield from self._for_splits(start, ensemble, splits)
 
     def _for_splits(self, start: Trial, ensemble: Ensemble, splits: Array) -> Iterator[Trial]:
-        def observe(trial: Trial) -> Array | None:
-            return self._scout.tensors(trial, ensemble.side, [ensemble.tensor]).get(ensemble.tensor)
-
+        observe = partial(self._features, ensemble)
         features = observe(start)
-        if features is None:
-            return
-        width = features.shape[-1]
-        sources = trace(self._resizer.space, start, observe, range(width))
-        if not sources:
+        sources = {} if features is None else self._columns(start, observe, features)
+        if features is None or not sources:
             self.left_out += splits.size
             return
+        width = features.shape[-1]
         nodes, values = _cases(ensemble.forest, splits, features.dtype)
-        batch = self._batch(start, sources, min(nodes.size, thresholds.TREE_TRIAL_ELEMENTS // width))
-        rows = max((observe(batch) if batch is not start else features).size // width, 1)  # type: ignore[union-attr]
-        most = rows * (thresholds.TREE_TRIALS if batch is not start else thresholds.TREE_TRIALS_OF_FIXED_SIZE)
+        most_rows = min(nodes.size, thresholds.TREE_TRIAL_ELEMENTS // width)
+        batch = self._resizer.with_rows(start, {x.input for x in sources.values()}, most_rows)
+        rows = len(features) if batch is start else len(batch.feeds[next(iter(sources.values())).input])
+        most = rows * (thresholds.TREE_TRIALS_OF_FIXED_SIZE if batch is start else thresholds.TREE_TRIALS)
         self.left_out += np.unique(nodes[most:]).size
         for first in range(0, min(nodes.size, most), rows):
             chosen = np.resize(np.arange(first, min(first + rows, nodes.size)), rows)
             wanted = _rows(ensemble.forest, nodes[chosen], values[chosen], width, self._rng)
-            inputs = {name: batch.feeds[name].copy() for name in {x.input for x in sources.values()}}
-            for feature, source in sources.items():
-                column = inputs[source.input].reshape(rows, -1)[:, source.element]
-                column[:] = source.giving(wanted[:, feature], column.dtype)
-            step = "values at the splits of the trees"
-            yield batch.changed(inputs, step, Strain.EXAGGERATED, is_decisive=batch is not start or not first)
+            inputs = _inputs_for(wanted, batch, sources, observe)
+            is_decisive = batch is not start or not first
+            yield batch.changed(inputs, _STEP, Strain.EXAGGERATED, is_decisive=is_decisive)
 
-    def _batch(self, start: Trial, sources: dict[int, Source], rows: int) -> Trial:
-        """Returns a trial with this many rows, if the model leaves their number open."""
-        slots = {(source.input, 0) for source in sources.values()}
-        axes = [axis for axis in self._resizer.space.axes(start.feeds) if slots.intersection(axis.slots)]
-        rows = min(rows, thresholds.TREE_TRIAL_ROWS)
-        larger = self._resizer.with_sizes(start, dict.fromkeys(axes, rows))
-        return larger if larger and self._scout.gap(larger) is not None else start
+    def _features(self, ensemble: Ensemble, trial: Trial) -> Array | None:
+        data = self._scout.tensors(trial, ensemble.side, [ensemble.tensor]).get(ensemble.tensor)
+        return None if data is None else np.atleast_2d(data)
+
+    def _columns(self, start: Trial, observe: Observe, features: Array) -> dict[int, Source]:
+        """Returns the source of each feature that follows a column of an input, row by row."""
+        found = trace(self._resizer.space, start, observe, range(features.shape[-1]))
+        widths = {x.input: start.feeds[x.input].size / len(features) for x in found.values()}
+        return {at: x for at, x in found.items() if x.element < widths[x.input] and not widths[x.input] % 1}
+
+
+def _inputs_for(
+    wanted: Array, batch: Trial, sources: Mapping[int, Source], observe: Observe
+) -> dict[str, Array]:
+    """Returns inputs that give these features. Behind a scaler, a second run takes out what the first missed."""
+
+    def aiming_at(features: Array) -> dict[str, Array]:
+        inputs = {x.input: batch.feeds[x.input].copy() for x in sources.values()}
+        for feature, source in sources.items():
+            column = inputs[source.input].reshape(len(features), -1)[:, source.element]
+            column[:] = source.giving(features[:, feature], column.dtype)
+        return inputs
+
+    inputs = aiming_at(wanted)
+    is_exact = all((x.slope, x.offset) == (1, 0) for x in sources.values())
+    got = None if is_exact else observe(batch.changed(inputs, _STEP))
+    if got is None or got.shape != wanted.shape:
+        return inputs
+    with np.errstate(invalid="ignore"):
+        return aiming_at(wanted + np.nan_to_num(wanted - got, posinf=0, neginf=0))
 
 
 def _own_splits(forest: Forest, others: Sequence[Forest]) -> Array:

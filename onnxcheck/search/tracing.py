@@ -14,6 +14,9 @@ from onnxcheck.numerics.dtypes import Array, is_float
 from onnxcheck.search.space import InputSpace
 from onnxcheck.search.trial import Trial
 
+#: Computes a tensor on a trial, or gives None if that trial does not reach it.
+Observe = Callable[[Trial], Array | None]
+
 _RUNS = 8
 _MAX_PAIRS = 1 << 24  # of elements whose correlations are held at once
 
@@ -36,10 +39,10 @@ class Source(NamedTuple):
 def trace(
     space: InputSpace,
     start: Trial,
-    observe: Callable[[Trial], Array | None],
+    observe: Observe,
     elements: Sequence[int],
 ) -> dict[int, Source]:
-    """Returns the sources of those of these flat elements that have one. `observe` computes the tensor."""
+    """Returns the sources of those of these flat elements that have one."""
     trials = [start.changed(space.redrawn(start.feeds), "other values") for _ in range(_RUNS)]
     runs = [(trial, data) for trial in trials if (data := observe(trial)) is not None]
     runs = [(trial, data) for trial, data in runs if data.size > max(elements)]

@@ -45,14 +45,18 @@ class Watch(Scratch):
         outcome = self._worker.run(Job(lambda: self.of_model(self._model), taken, self, patience=patience))
         if not isinstance(outcome, Outputs):
             return {}
-        return {name: data for name, data in zip(self._names, outcome.values, strict=True) if data.size}
+        results = zip(self._names, outcome.values, strict=True)
+        return {name: data for name, data in results if isinstance(data, np.ndarray) and data.size}
 
     def _led_out(self, value: ir.Value) -> ir.Value | None:
         """Returns a tensor of the main graph that holds this one's data."""
-        if not isinstance(value.type, ir.TensorType) or not isinstance(value.graph, ir.Graph):
+        if not isinstance(value.type, ir.TensorType | None) or not isinstance(value.graph, ir.Graph):
             return None
         graph, stem = value.graph, name_of(value)
         tap = _appended(graph, "Identity", [value], f"{stem}{_TAG}")
+        if value.type is None and graph in self._owners:  # the way out needs a type
+            tap = _appended(graph, "Cast", [tap], f"{tap.name}/typed", to=ir.DataType.DOUBLE)
+            tap.type = ir.TensorType(ir.DataType.DOUBLE)
         while owner := self._owners.get(graph):
             if owner.op_type == "If":
                 tap = _out_of_branch(owner, graph, tap)

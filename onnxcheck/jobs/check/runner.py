@@ -53,6 +53,7 @@ class CheckRunner:
         self._ledger = Ledger(loaded, asks_for_all=plan.asks_for_all)
         self._suspects = Suspects()
         self._races = RaceSearch(pair.candidate)
+        self._checker = RegionChecker(pair, self._policy, self._ledger, self._suspects, self._races)
         self._non_finite = NonFiniteWatch(pair.reference)
         self._whole = WholeModelResult()
         self.runs: list[SampleRun] = []
@@ -61,16 +62,7 @@ class CheckRunner:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._note_backends()
         coverage = Coverage([self._loaded], space)
-        search = CheckSearch(
-            self._loaded,
-            self._host,
-            self._pair,
-            self._suspects,
-            samples,
-            coverage,
-            self._ledger,
-            self._settings,
-        )
+        search = CheckSearch(self._loaded, self._host, self._checker, samples, coverage, self._settings)
         try:
             if self._check_regions(samples):
                 self._accumulate()
@@ -92,14 +84,13 @@ class CheckRunner:
 
     def _check_regions(self, samples: Sequence[Sample]) -> bool:
         """Returns whether every sample got to the end. Only a finding can excuse one that does not."""
-        checker = RegionChecker(self._pair, self._policy, self._ledger, self._suspects, self._races)
         total, done = len(samples) * len(self._plan.steps), 0
 
         def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
             nonlocal done
             self._settings.tell("regions", done, max(total, done + 1))  # a loop runs its steps again
             done += 1
-            values = checker.visit(self.runs[-1], step, inputs)
+            values = self._checker.visit(self.runs[-1], step, inputs)
             self._non_finite.look_at_region(step.region, inputs, values)
             if self._settings.fail_fast and self._suspects:
                 raise Stop("--fail-fast stopped at the first finding")

@@ -1,10 +1,10 @@
 """Checks the samples that a search adds, and keeps from each only what holds beyond its own inputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.pair import Pair
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region
@@ -18,7 +18,6 @@ from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.searching import SearchStage
 from onnxcheck.jobs.settings import Settings
-from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.type_range import range_left_by_region, stands_for_whole_model
 from onnxcheck.search.aims import Aim, aims_at_edges
 from onnxcheck.search.scout import Side
@@ -26,21 +25,20 @@ from onnxcheck.search.trial import Trial
 
 
 class CheckSearch(SearchStage):
-    """The search of one `check`. What it finds joins `suspects`."""
+    """The search of one `check`. What it finds joins the suspects of `checker`."""
 
     def __init__(
         self,
         loaded: Loaded,
         host: Host,
-        pair: Pair,
-        suspects: Suspects,
+        checker: RegionChecker,
         samples: Sequence[Sample],
         coverage: Coverage,
-        ledger: Ledger,
         settings: Settings,
     ) -> None:
-        super().__init__(samples, coverage, ledger, settings)
-        self._loaded, self._host, self._pair, self._suspects = loaded, host, pair, suspects
+        super().__init__(samples, coverage, checker.ledger, settings)
+        self._loaded, self._host, self._checker = loaded, host, checker
+        self._pair, self._policy, self._suspects = checker.pair, checker.policy, checker.suspects
 
     def go_on(self) -> None:
         """Searches on from the job's samples, and records what is still not reached."""
@@ -62,14 +60,10 @@ class CheckSearch(SearchStage):
     def _edges(self) -> list[Aim]:
         return aims_at_edges(self._loaded.model)
 
-    @cached_property
-    def _policy(self) -> Policy:
-        return Policy.of(self._pair, self._settings.atol, self._settings.rtol)
-
     def _judge(self, trial: Trial, number: int, met: Sequence[Aim]) -> bool:
         ledger, suspects = Ledger(self._loaded), Suspects()
         run = SampleRun(number, self.samples[number])
-        checker = RegionChecker(self._pair, self._policy, ledger, suspects)
+        checker = replace(self._checker, ledger=ledger, suspects=suspects)
 
         def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
             return checker.visit(run, step, inputs)

@@ -68,7 +68,7 @@ class CompareRunner:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._check_signature()
         models = self._original, self._converted
-        comparison = Comparison(models, self._signature, self._goal, self._pair, self._policy)
+        comparison = Comparison(models, self._signature, self._goal, self._pair, self._policy, self._races)
         coverage = Coverage(models, space)
         search = CompareSearch(comparison, self._results, samples, coverage, self._ledger, self._settings)
         try:

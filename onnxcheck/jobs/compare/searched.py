@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcheck.align.alignment import Site
+from onnxcheck.align.narrowing import types_in
 from onnxcheck.align.signature import Rejected, Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.views import Layout, View
@@ -31,6 +32,7 @@ from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.searching import SearchStage
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.judge.type_range import range_left_by_site, stands_for_whole_model
 from onnxcheck.search.aims import Aim
@@ -50,6 +52,7 @@ class Comparison:
     goal: Goal
     pair: Pair
     policy: Policy
+    races: RaceSearch
 
 
 class CompareSearch(SearchStage):
@@ -152,13 +155,19 @@ class CompareSearch(SearchStage):
     ) -> list[Finding]:
         comparison = self._comparison
         stage = WholeModelStage(
-            *comparison.models, aligned, judged, comparison.pair, comparison.policy, self._settings
+            *comparison.models,
+            aligned,
+            judged,
+            comparison.pair,
+            comparison.policy,
+            self._settings,
+            comparison.races,
         )
         findings = stage.run(number, judge=True, deployed=False).findings
         for finding in findings:
             if finding.kind == "special" and not stands_for_whole_model(finding, trial.strain):
-                narrowest = max(each.site.narrowed for each in judged)
-                self._left_range(narrowest.name or "their type", trial, finding.nodes)
+                narrowest = max(types_in(aligned.alignment.converted.graph.nodes), default=None)
+                self._left_range(narrowest.name if narrowest else "their type", trial, finding.nodes)
         return [finding for finding in findings if stands_for_whole_model(finding, trial.strain)]
 
     def _is_news(self, finding: Finding, met: Sequence[Aim]) -> bool:
