@@ -19,12 +19,12 @@ from campaign import trials
 from onnxcheck.report import terminal
 
 
-def row(kind, seeds, skipped):
+def row(kind, seeds, skipped, search):
     """Runs the pairs of one kind. It logs each failure at once, and counts in `skipped` why seeds had no pair."""
     pairs, failed = 0, {failure: [] for failure in trials.FAILURES}
     for seed in seeds:
         try:
-            trial = trials.run(trials.build(kind, seed))
+            trial = trials.run(trials.build(kind, seed), search=search)
         except trials.NoPair as reason:
             skipped[str(reason)] += 1
             continue
@@ -38,7 +38,7 @@ def row(kind, seeds, skipped):
     return [kind, pairs, *(f"{len(x)} ({', '.join(map(str, x))})" if x else 0 for x in failed.values())]
 
 
-def show(kind, seed):
+def show(kind, seed, search):
     try:
         pair = trials.build(kind, seed)
     except trials.NoPair as reason:
@@ -46,7 +46,7 @@ def show(kind, seed):
         return
     for model in (pair.original, pair.converted):
         print(without_weights(model))
-    trial = trials.run(pair)
+    trial = trials.run(pair, search=search)
     print(terminal.render(trial.report, verbose=True).plain, f"{kind}, seed {seed}: {trial}", sep="\n")
 
 
@@ -56,6 +56,7 @@ def without_weights(model):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--search", action="store_true", help="search on from each pair's inputs")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--graphs", type=int, default=50, help="the number of seeds")
     parser.add_argument("--kinds", default=",".join(trials.KINDS), help="some of: %(default)s")
@@ -66,8 +67,10 @@ if __name__ == "__main__":
         parser.error(f"no such kind: {', '.join(unknown)}")
     if options.show is not None:
         for kind in kinds:
-            show(kind, options.show)
+            show(kind, options.show, options.search)
     else:
         seeds, skipped = range(options.first, options.first + options.graphs), Counter()
-        table(["kind", "pairs", *trials.FAILURES], [row(kind, seeds, skipped) for kind in kinds])
+        table(
+            ["kind", "pairs", *trials.FAILURES], [row(kind, seeds, skipped, options.search) for kind in kinds]
+        )
         table(["no pair, since", "times"], skipped.most_common())

@@ -15,11 +15,11 @@ from onnxcheck.oracle.evaluate import InvalidInputs
 from onnxcheck.oracle.forest import Forest, Mode, is_tree_op
 from onnxcheck.search.scout import Scout
 from onnxcheck.search.sizes import Resizer
-from onnxcheck.search.tracing import trace
+from onnxcheck.search.tracing import Observe, Source, trace
 from onnxcheck.search.trial import Strain, Trial
 
 _STEP = "values at the splits of the trees"
-_CLEARANCE = 2.0**-10  # from the splits on the way, relative to their size, so that no rounding crosses one
+_CLEARANCE = 2.0**-10  # from a split, relative to its size, so that no rounding crosses it
 
 
 @dataclass(frozen=True)
@@ -128,14 +128,15 @@ def _own_splits(forest: Forest, others: Sequence[Forest]) -> Array:
     return np.asarray((forest.mode != Mode.LEAF) & is_new)
 
 
+@np.errstate(all="ignore")
 def _cases(forest: Forest, splits: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """Returns splits, each as often as it has values to try, and those values."""
     limits = [forest.members.get(split, forest.threshold[split : split + 1]) for split in splits.tolist()]
     nodes, on = np.repeat(splits, [x.size for x in limits]), np.concatenate(limits)
     if is_float(dtype):
-        with np.errstate(over="ignore"):
-            near = on.astype(dtype)
+        near = on.astype(dtype)
         values = [np.nextafter(near, dtype.type(-math.inf)), near, np.nextafter(near, dtype.type(math.inf))]
+        values += [on + way * (np.abs(on) + _CLEARANCE) * _CLEARANCE for way in (-1, 1)]
         values += [np.full(on.size, math.nan)] if forest.missing_goes_true.any() else []
     else:
         values = [np.ceil(on) - 1, np.floor(on), np.floor(on) + 1]

@@ -133,9 +133,9 @@ class Trial:
         return "; ".join([self.failure or "right", f"planted {planted}", *found, *self.warnings])
 
 
-def run(pair):
-    """Has `compare` judge a pair, and records the warnings that it raises."""
+def run(pair, *, search=False):
+    """Has `compare` judge a pair, and records the warnings that it raises. `search` goes on from its inputs."""
     with warnings.catch_warnings(record=True) as raised:
         warnings.simplefilter("always")
-        report = onnxcheck.compare(pair.original, pair.converted, pair.feeds)
+        report = onnxcheck.compare(pair.original, pair.converted, pair.feeds, search=search)
     return Trial(pair, report, [f"{x.filename}:{x.lineno}: {x.message!r}" for x in raised])
