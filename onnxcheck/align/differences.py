@@ -12,7 +12,7 @@ are not:
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -91,18 +91,34 @@ class DifferenceFinder:
     def __init__(self, original: ir.Model, converted: ir.Model) -> None:
         self._models = _Model(original), _Model(converted)
 
-    def in_site(self, alignment: Alignment, site: Site) -> list[Difference]:
-        """Returns the differences in a site that has passed. Their conditions may be met already."""
-        if site.copied or site.failure:
-            return []
-        traces, regions = (alignment.original, alignment.converted), (site.original, site.converted)
-        nodes = [self._models[side].working(traces[side], regions[side]) for side in (0, 1)]
-        found = list(_of_rows(site, nodes))
-        for side in (0, 1):
-            own, others = nodes[side], list(nodes[1 - side].values())
-            found += self._of_edges(site, side, list(own.values()), others)
-            found += self._of_idle_nodes(site, side, traces[side], own, others)
-        return [*found, *_of_settings(alignment, site, nodes)]
+    def in_sites(self, alignment: Alignment, sites: Sequence[Site]) -> Iterator[tuple[Site, Difference]]:
+        """Yields the differences in sites that have passed. Their conditions may be met already."""
+        traces = alignment.original, alignment.converted
+        nodes = {
+            site: [
+                self._models[side].working(traces[side], x)
+                for side, x in enumerate((site.original, site.converted))
+            ]
+            for site in sites
+            if not (site.copied or site.failure)
+        }
+        # Where values are equal by chance, a node can land in the site beside that of its counterpart.
+        beside = defaultdict[Site, list[Site]](list)
+        for site in nodes:
+            for before in filter(nodes.__contains__, map(alignment.sites.get, site.converted.inputs)):
+                assert before is not None
+                beside[site].append(before)
+                beside[before].append(site)
+        for site, both in nodes.items():
+            found = list(_of_rows(site, both))
+            for side in (0, 1):
+                own, others = both[side], list(both[1 - side].values())
+                strays = [
+                    node for x in beside[site] for node in _unmatched(nodes[x][1 - side], nodes[x][side])
+                ]
+                found += self._of_edges(site, side, list(own.values()), others, strays)
+                found += self._of_idle_nodes(site, side, traces[side], own, [*others, *strays])
+            yield from ((site, each) for each in (*found, *_of_settings(alignment, site, both)))
 
     def described(self, alignment: Alignment, site: Site, difference: Difference) -> str:
         """Returns what changed in the site, which takes longer to tell than that something did."""
@@ -110,17 +126,23 @@ class DifferenceFinder:
         return "; ".join(found[:_SHOWN_CHANGES]) or difference.change
 
     def _of_edges(
-        self, site: Site, side: int, own: Sequence[ir.Node], others: Sequence[ir.Node]
+        self,
+        site: Site,
+        side: int,
+        own: Sequence[ir.Node],
+        others: Sequence[ir.Node],
+        strays: Sequence[ir.Node],
     ) -> Iterator[Difference]:
         model, names = self._models[side], tuple(site.node_names)
         theirs = [edge for node in others for edge in edges_of(node)]
+        theirs += [edge for node in strays for edge in edges_of(node) if edge.kind in ("epsilon", "floor")]
         unit = thresholds.CONSTANT_MAX_UNITS * max(
             site.unit * (not site.narrowed.is_quantized), unit_roundoff(np.float32)
         )
         for edge in (edge for node in own for edge in edges_of(node)):
-            if any(_is_same_edge(edge, other, unit) for other in theirs) or _is_taken_over(
-                edge, site, others
-            ):
+            if any(
+                _is_same_edge(edge, other, unit, is_narrow=bool(site.unit)) for other in theirs
+            ) or _is_taken_over(edge, site, others):
                 continue
             if not model.sources.get(edge.tensor):  # it is about sizes, which have their own trials
                 continue
@@ -149,9 +171,15 @@ class DifferenceFinder:
             is_free = not _is_static(tensor)
             if any(map(self._models[side].sources.get, steering)) or (is_free and has_limit(node)):
                 condition = Altered(name_of(tensor), name_of(node.outputs[0]))
-                yield Difference(change, "in which that node changes its input", names, side, condition)
+                yield Difference(change, f"in which {node.op_type} changes its input", names, side, condition)
             elif is_free and not _is_neutral_arithmetic(node):
                 yield Difference(change, "of another size", names, needs_sizes=True)
+
+
+def _unmatched(nodes: dict[ir.Node, ir.Node], others: dict[ir.Node, ir.Node]) -> list[ir.Node]:
+    """Returns the nodes of one side of a site whose op it has more often than the other side."""
+    extra = Counter(map(op_of, nodes)) - Counter(map(op_of, others))
+    return [node for node in nodes.values() if op_of(node) in extra and not has_limit(node)]
 
 
 def _of_settings(
@@ -208,10 +236,11 @@ def _beyond_rounding(was: Array, now: Array) -> Array:
     return changed
 
 
-def _is_same_edge(one: Edge, other: Edge, unit: float) -> bool:
+def _is_same_edge(one: Edge, other: Edge, unit: float, *, is_narrow: bool) -> bool:
     if {one.kind, other.kind} <= {"epsilon", "floor"}:  # a fused normalisation has the same term inside
         first, second = (x.at.astype(float) ** (1 + (x.kind == "floor")) for x in (one, other))
-        return bool(np.allclose(first, second, unit, 0))
+        # A narrow type has few bits for so small a number.
+        return bool(np.allclose(first, second, thresholds.EDGE_MARGIN if is_narrow else unit, 0))
 
     if one.rule != other.rule or one.at.size != other.at.size:
         return False

@@ -51,6 +51,9 @@ class SearchStage(ABC):
     def _judge(self, trial: Trial, number: int, met: Sequence[Aim]) -> bool:
         """Judges the sample of a trial, and returns whether it gave a finding or left a type's range."""
 
+    def _conclude(self, search: Search) -> None:  # noqa: B027 (a job need not)
+        """Does what a job has left to do with a search that has run."""
+
     def run(self, sides: Sequence[Side], *, tries_scales: bool = False) -> None:
         """Searches, if that is asked for. `tries_scales` asks for large and small values whatever the ops."""
         if not self._settings.search or (self._settings.fail_fast and self.has_findings()):
@@ -109,6 +112,7 @@ class SearchStage(ABC):
         starts = self.samples[: thresholds.SEARCH_MAX_STARTS // 2]
         try:
             search.run([Trial(sample.feeds) for sample in starts])
+            self._conclude(search)
         except OutOfTime:
             cause = f"--search-budget {self._settings.search_budget:g} ran out"
         except _FailedFast:
@@ -125,7 +129,7 @@ class SearchStage(ABC):
         if search.splits.left_out:
             self._ledger.leave_out(Gap(f"{count(search.splits.left_out, 'split')} of the trees"))
         for (type_name, _), (trial, nodes) in self._out_of_range.items():
-            when = f"from about {trial.scale:.3g} times the scale of the inputs"
+            when = f"at about {float(f'{trial.scale:.2g}'):,g} times the scale of the inputs"
             when = when if trial.excess >= 2 else f"with {trial.description}"
             self._ledger.note(
                 Note(kind="range", message=f"values leave the range of {type_name} {when}"), nodes

@@ -220,6 +220,8 @@ class Approach:
         names, first = ", ".join(inputs), next(iter(inputs.values()))
         if len(inputs) == 1 and first.size == 1:
             step = f"{names} = {first.item():g}"
+        elif not (knob.is_scale or is_float_tensor(first)):
+            step = f"{names} {'plus' if setting > 0 else 'minus'} {abs(setting):.0f}"
         elif knob.is_scale:
             step = f"{names} times {setting:.4g}"
         else:

@@ -13,7 +13,7 @@ which the outputs part much further than on the sample.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Protocol
 
@@ -21,6 +21,7 @@ from onnxcheck import thresholds
 from onnxcheck.search.aims import Aim
 from onnxcheck.search.approach import Approach
 from onnxcheck.search.categories import category_trials
+from onnxcheck.search.overflow import first_overflow
 from onnxcheck.search.patterns import Patterns
 from onnxcheck.search.scout import Scout
 from onnxcheck.search.sizes import Resizer
@@ -75,6 +76,10 @@ class Search:
                 if closest is not start and aim.is_decisive and aim in self._open_aims():
                     self._work_back(closest, start, [aim])
             self._closest.clear()
+
+    def overflow(self, largest: Mapping[str, float]) -> tuple[Trial, str] | None:
+        """Returns the mildest scale of the first sample at which a tensor exceeds its `largest`, and the tensor."""
+        return first_overflow(self._scout, self._patterns, self._starts[0], largest)
 
     def _open_aims(self) -> list[Aim]:
         aims = [aim for aim in self._job.aims() if aim not in self._done]

@@ -50,7 +50,7 @@ class Scout(ExitStack):
         self.tried = self.discarded = 0
         self.takes_non_finite = False  # whether the first side's outputs may have NaN or infinities
         self._wholes = [self.enter_context(WholeModel(side.loaded)) for side in sides]
-        self._watches: dict[int, Watch] = {}
+        self._watches: dict[tuple[int, bool], Watch] = {}
         self._gaps = WeakKeyDictionary[Trial, float | None]()
         self._seen = WeakKeyDictionary[Trial, None]()
 
@@ -70,13 +70,15 @@ class Scout(ExitStack):
             found |= {aim: aim.condition.distance(tensors.get) for aim in own}
         return found
 
-    def tensors(self, trial: Trial, side: int, names: Sequence[str]) -> dict[str, Array]:
-        """Returns at least those of these tensors that a model computes on a trial."""
-        watch = self._watches.get(side)
+    def tensors(
+        self, trial: Trial, side: int, names: Sequence[str], *, as_peaks: bool = False
+    ) -> dict[str, Array]:
+        """Returns at least those of these tensors that a model computes on a trial, or their peaks."""
+        watch = self._watches.get((side, as_peaks))
         if watch is None or not watch.asked.issuperset(names):
             asked = {*names, *(watch.asked if watch else ())}
-            watch = Watch(self.sides[side].loaded.model, asked, self.sides[side].worker)
-            self._watches[side] = self.enter_context(watch)
+            watch = Watch(self.sides[side].loaded.model, asked, self.sides[side].worker, as_peaks=as_peaks)
+            self._watches[side, as_peaks] = self.enter_context(watch)
         feeds = self.sides[side].encode(trial.feeds)
         return {} if feeds is None else watch.run(feeds, self._start_run(trial, side))
 

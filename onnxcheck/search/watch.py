@@ -20,12 +20,16 @@ class Watch(Scratch):
     """A copy of a model whose outputs are the watched tensors.
 
     One in a branch comes out of its If, and is empty if the other branch was taken. One in a Loop is gathered
-    over the iterations, flattened. Those in the bodies of other ops cannot be watched.
+    over the iterations, flattened. Those in the bodies of other ops cannot be watched. With `as_peaks`, only
+    the largest magnitude of each comes out.
     """
 
-    def __init__(self, model: ir.Model, names: Iterable[str], worker: Worker) -> None:
+    def __init__(
+        self, model: ir.Model, names: Iterable[str], worker: Worker, *, as_peaks: bool = False
+    ) -> None:
         super().__init__()
         self.asked, self._worker = frozenset(names), worker
+        self._as_peaks = as_peaks
         self._model = model.clone()
         graph = self._model.graph
         self._owners = {body: node for node in graph.all_nodes() for body in subgraphs(node)}
@@ -54,6 +58,9 @@ class Watch(Scratch):
             return None
         graph, stem = value.graph, name_of(value)
         tap = _appended(graph, "Identity", [value], f"{stem}{_TAG}")
+        if self._as_peaks:
+            tap = _appended(graph, "Abs", [tap], f"{tap.name}/size")
+            tap = _appended(graph, "ReduceMax", [tap], f"{tap.name}/peak", keepdims=0)
         if value.type is None and graph in self._owners:  # the way out needs a type
             tap = _appended(graph, "Cast", [tap], f"{tap.name}/typed", to=ir.DataType.DOUBLE)
             tap.type = ir.TensorType(ir.DataType.DOUBLE)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxcheck.align.alignment import Site
+from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
 from onnxcheck.align.signature import Rejected, Signature
 from onnxcheck.align.store import Store
@@ -35,7 +36,9 @@ from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.judge.type_range import range_left_by_site, stands_for_whole_model
+from onnxcheck.numerics.precision import format_of
 from onnxcheck.search.aims import Aim
+from onnxcheck.search.driver import Search
 from onnxcheck.search.scout import Side
 from onnxcheck.search.space import Feeds
 from onnxcheck.search.trial import Trial
@@ -71,11 +74,16 @@ class CompareSearch(SearchStage):
         self._comparison, self._results = comparison, results
         self._unexercised = Unexercised(comparison.models[0].model, comparison.models[1].model, coverage)
         self._outputs: Mapping[str, ConvertedOutput] = {}
+        self._halved: dict[
+            str, list[str]
+        ] = {}  # the original's tensors that are now float16, with their sites
 
     def add_sample(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> None:
         """Takes what one of the job's own samples has exercised."""
         self._outputs = self._outputs or aligned.outputs
         self._unexercised.add_sample(aligned.alignment, judged)
+        for site in (each.site for each in judged if each.site.narrowed.name == "float16"):
+            self._halved[own_name(site.original.outputs[0])] = site.node_names
 
     def go_on(self) -> None:
         """Searches on from the job's samples, and records what is still not exercised."""
@@ -98,6 +106,12 @@ class CompareSearch(SearchStage):
     def has_findings(self) -> bool:
         """Tells whether a fault is known."""
         return bool(self._results.findings())
+
+    def _conclude(self, search: Search) -> None:
+        largest = dict.fromkeys(self._halved, format_of(np.dtype(np.float16)).largest)
+        if not self.has_findings() and (found := search.overflow(largest)):
+            trial, tensor = found
+            self._left_range("float16", trial, self._halved[tensor])
 
     def _blamed(self) -> set[str]:
         return {name for finding in self._results.findings() for name in finding.nodes}

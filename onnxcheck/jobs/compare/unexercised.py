@@ -3,7 +3,6 @@
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import partial
-from itertools import filterfalse
 
 import numpy as np
 import onnx_ir as ir
@@ -45,10 +44,11 @@ class Unexercised:
             return bool(difference.condition and not difference.condition.distance(reads[difference.side]))
 
         self._open = {key: x for key, x in self._open.items() if not is_met(x)}
-        fresh = [each for each in judged if not self._seen.issuperset(_names_in(each.site))]
-        for each in (each for each in fresh if each.judgement.status == "pass"):
-            for x in filterfalse(is_met, self._finder.in_site(alignment, each.site)):
-                self._open[x.key] = replace(x, change=self._finder.described(alignment, each.site, x))
+        passed = (each.site for each in judged if each.judgement.status == "pass")
+        fresh = [site for site in passed if not self._seen.issuperset(_names_in(site))]
+        for site, found in self._finder.in_sites(alignment, fresh):
+            if not is_met(found):
+                self._open[found.key] = replace(found, change=self._finder.described(alignment, site, found))
         for each in judged:
             self._seen.update(_names_in(each.site))
             self.has_differences |= not each.site.copied
