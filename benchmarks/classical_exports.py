@@ -8,6 +8,7 @@ model.onnx and real inputs. `classical.py` runs onnxcheck on them.
 
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import lightgbm
@@ -130,6 +131,7 @@ def table_pipeline(last):
 
 
 def sklearn_exports():
+    without_zipmap = partial(from_sklearn, zipmap=False)
     for name, make in CLASSIFIERS.items():
         for kind, y in LABELS.items():
             yield f"{name}-{kind}", from_sklearn, make(), X, y
@@ -139,15 +141,16 @@ def sklearn_exports():
     for name in ("forest", "boosting", "logistic"):
         for kind in ("binary", "multi-words"):
             arguments = CLASSIFIERS[name](), X, LABELS[kind]
-            yield f"{name}-{kind}-no-zipmap", lambda *a: from_sklearn(*a, zipmap=False), *arguments
+            yield f"{name}-{kind}-no-zipmap", without_zipmap, *arguments
             if name != "forest":
-                yield f"{name}-{kind}-raw", lambda *a: from_sklearn(*a, raw_scores=True), *arguments
+                yield f"{name}-{kind}-raw", partial(from_sklearn, raw_scores=True), *arguments
     for name, make in REGRESSORS.items():
         yield f"{name}-regressor", from_sklearn, make(), X, NUMBERS
     yield "forest-two-targets", from_sklearn, REGRESSORS["forest"](), X, np.c_[NUMBERS, X[:, 0]]
     yield "forest-missing", from_sklearn, CLASSIFIERS["forest"](), GAPPY, CLASSES
     yield "forest-500-trees", from_sklearn, ensemble.RandomForestClassifier(500), X, CLASSES
-    yield "logistic-float64", from_sklearn, linear_model.LogisticRegression(), X.astype(float), CLASSES
+    # With its ZipMap, which takes only float32, this export is not valid.
+    yield "logistic-float64", without_zipmap, linear_model.LogisticRegression(), X.astype(float), CLASSES
     yield "dictionaries", from_dictionaries
 
 
@@ -185,7 +188,7 @@ def lightgbm_exports():
 
     for kind, y in LABELS.items():
         yield kind, from_booster, classifier(), GAPPY, y
-    yield "no-zipmap", lambda *a: from_booster(*a, zipmap=False), classifier(), X, CLASSES
+    yield "no-zipmap", partial(from_booster, zipmap=False), classifier(), X, CLASSES
     forest = classifier(boosting_type="rf", subsample=0.7, subsample_freq=1)
     yield "forest", from_booster, forest, X, LABELS["binary"]
     coded = np.c_[X, 3 * CLASSES + rng.integers(5, size=ROWS)].astype(np.float32)

@@ -88,6 +88,8 @@ def narrow_sum(x, w):
 
 def drift(y):
     """Every float is off by 0.01%, and every integer by 1."""
+    if isinstance(y, dict):
+        return {key: float(np.float32(value * 1.0001)) for key, value in y.items()}
     if is_float(y.dtype):
         return (y * 1.0001).astype(y.dtype)
     return np.asarray(~y if y.dtype == bool else y + ("?" if y.dtype == object else 1), y.dtype)
@@ -120,7 +122,11 @@ class FaultySession(Session):
             return [narrow_sum(feeds["x"], feeds["w"])]
         first, *rest = self.inner.run(feeds)
         if (damage := AFTERWARDS.get(self.fault)) and first is not None:
-            first = [np.asarray(damage(x)) for x in first] if isinstance(first, list) else damage(first)
+            first = (
+                [damage(x) if isinstance(x, dict) else np.asarray(damage(x)) for x in first]
+                if isinstance(first, list)
+                else damage(first)
+            )
         return [first, *rest]
 
 
@@ -161,6 +167,8 @@ class OpaqueBackend(Backend):
             elif self.fault == "ignore":
                 for attribute in [x for x in node.attribute if x.name == self.options["attribute"]]:
                     node.attribute.remove(attribute)
+            elif self.fault in ("reverse", "raise"):
+                change_list(node, self.options["attribute"], self.fault, self.size)
             elif self.fault in DAMAGE | REPLACEMENTS:
                 self.damage(model, graph, node)
         inner = self.inner.load(model.SerializeToString())
@@ -222,6 +230,15 @@ def float_type_of(model):
     types = {x.data_type for x in model.graph.initializer}
     types |= {x.type.tensor_type.elem_type for x in (*model.graph.input, *model.graph.output)}
     return TensorProto.FLOAT16 if TensorProto.FLOAT16 in types else TensorProto.FLOAT
+
+
+def change_list(node, name, fault, size):
+    """Reverses an attribute that is a list, or raises its last number."""
+    [values] = [x.ints or x.floats or x.strings for x in node.attribute if x.name == name]
+    if fault == "reverse":
+        values.reverse()
+    else:
+        values[-1] += type(values[-1])(size)
 
 
 def shift_window(node):

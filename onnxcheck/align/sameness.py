@@ -1,5 +1,6 @@
 """Tells from their definitions alone whether a node of the original and a converted node are the same."""
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.custom_ops.registry import kernel_of
@@ -42,6 +43,8 @@ def same_attribute(original: ir.Attr, converted: ir.Attr) -> bool:
     """Tells whether two attributes have the same type and value."""
     if original.type == converted.type == ir.AttributeType.TENSOR:
         return identical(original.as_tensor().numpy(), converted.as_tensor().numpy())
+    if original.type == converted.type and original.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS):
+        return np.array_equal(original.value, converted.value, equal_nan=True)
     return bool(original.type == converted.type and original.value == converted.value)
 
 

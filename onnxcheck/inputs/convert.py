@@ -35,8 +35,8 @@ def _map(given: object, declared: Input, origin: str) -> dict[Any, Any]:
     keys = [_key(key, declared, subject) for key in given]
     if len(set(keys)) < len(keys):
         raise InputError(f"{subject} has a key twice")
-    values = (float(x) if isinstance(x, int) and is_float(declared.dtype) else x for x in given.values())
-    return {key: _tensor(value, declared, origin).item() for key, value in zip(keys, values, strict=True)}
+    values = [_tensor(value, declared, origin).item() for value in given.values()]
+    return dict(zip(keys, values, strict=True))
 
 
 def _key(key: object, declared: Input, subject: str) -> int | str:

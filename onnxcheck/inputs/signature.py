@@ -101,9 +101,12 @@ def _describe(name: str, value: ir.Value) -> Input:
         kind = value.type.elem_type
     sequence = isinstance(kind, ir.SequenceType)
     element = kind.elem_type if isinstance(kind, ir.SequenceType) else kind
-    if isinstance(element, MapType) and isinstance(element.elem_type, ir.TensorType):
-        values, keys = element.elem_type.dtype.numpy(), element.key_type.numpy()
-        return Input(name, value, values, (), sequence, optional, keys)
+    if isinstance(element, MapType):
+        if element.elem_type != ir.TensorType(ir.DataType.FLOAT):
+            raise InputError(
+                f"input {name!r} has type {value.type}; ONNX Runtime's Python API feeds only maps of float32"
+            )
+        return Input(name, value, np.dtype(np.float32), (), sequence, optional, element.key_type.numpy())
     if not isinstance(element, ir.TensorType) or element.dtype == ir.DataType.UNDEFINED:
         raise InputError(
             f"input {name!r} has type {value.type}; only tensors, maps and their sequences can be fed"

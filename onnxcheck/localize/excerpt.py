@@ -3,6 +3,7 @@
 import onnx
 
 from onnxcheck.localize.submodel import Submodel
+from onnxcheck.oracle.forest import ML
 
 _MOST_LINES = 12
 _MOST_ELEMENTS = 4  # of a constant that is shown by value
@@ -27,12 +28,17 @@ def excerpt(submodel: Submodel) -> str:
             lines.append(f"{str(value.dtype).lower()}[{','.join(map(str, shape))}] {name(value.name or '')}")
     lines = [f"({', '.join(lines)})"] if lines else []
     for node in submodel.nodes[:_MOST_LINES]:
-        attributes = ", ".join(
-            str(onnx.helper.printable_attribute(attribute))[:40] for attribute in node.attribute
-        )
+        shown = [x for x in node.attribute if node.domain != ML or not _is_long(x)]
+        texts = [str(onnx.helper.printable_attribute(attribute))[:40] for attribute in shown]
+        attributes = ", ".join(texts + ["..."] * (len(shown) < len(node.attribute)))
         op = f"{node.domain}.{node.op_type}".lstrip(".") + (f" <{attributes}>" if attributes else "")
         inputs = ", ".join(map(name, node.input))
         lines.append(f"{', '.join(map(name, node.output))} = {op} ({inputs})")
     if len(submodel.nodes) > _MOST_LINES:
         lines.append(f"... and {len(submodel.nodes) - _MOST_LINES} more nodes")
     return "\n".join(lines)
+
+
+def _is_long(attribute: onnx.AttributeProto) -> bool:
+    """Tells whether an attribute is a list that holds weights, as those of a forest do."""
+    return len(attribute.ints) + len(attribute.floats) + len(attribute.strings) > _MOST_ELEMENTS

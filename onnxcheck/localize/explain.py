@@ -25,6 +25,7 @@ from onnxcheck.localize.shrink_nodes import fewer_nodes
 from onnxcheck.localize.shrink_tensors import has_subgraphs, neutral, smaller_tensors
 from onnxcheck.localize.submodel import Submodel
 from onnxcheck.localize.suspect import Suspect
+from onnxcheck.oracle.forest import ML
 
 _HANG_SECONDS = 5.0  # a known hang is not waited out in full at every step
 
@@ -120,6 +121,9 @@ class Explainer:
         if self.anonymize:
             if has_subgraphs(submodel):
                 return replace(finding, remarks=[*remarks, "no reproducer: subgraphs cannot be anonymized"])
+            if any(node.domain == ML for node in submodel.nodes):
+                remark = f"no reproducer: the attributes of {ML} hold the model's weights, and cannot be anonymized"
+                return replace(finding, remarks=[*remarks, remark])
             submodel, kept = neutral(submodel, predicate)
             if kept:
                 remarks.append(f"the fault needs the real values of {', '.join(kept)} in the reproducer")

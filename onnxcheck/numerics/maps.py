@@ -21,15 +21,14 @@ class Table(Generic[Cells]):
     cells: Cells
 
 
-def table_of(value: object, dtype: np.dtype[Any] | None = None) -> Table[Array] | None:
-    """Returns None for any other value. Floats are float32, the only kind that an op puts in a map, unless told."""
+def table_of(value: object) -> Table[Array] | None:
+    """Returns None for any other value. Floats are float32, the only kind that an op puts in a map."""
     rows: list[Any] = value if isinstance(value, list) else [value]
     if not rows or not all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):
         return None
     keys = tuple(sorted(rows[0]))
-    cells = np.array([[row[key] for key in keys] for row in rows], dtype)
-    if dtype is None:
-        cells = cells.astype({"f": np.float32, "U": object}.get(cells.dtype.kind, cells.dtype))
+    cells = np.array([[row[key] for key in keys] for row in rows])
+    cells = cells.astype({"f": np.float32, "U": object}.get(cells.dtype.kind, cells.dtype))
     return Table(keys, cells if isinstance(value, list) else cells[0])
 
 

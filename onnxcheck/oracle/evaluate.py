@@ -11,7 +11,6 @@ import onnx_ir as ir
 from onnxcheck.graph.region import Region, name_of, operands, subgraphs
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
-from onnxcheck.numerics.map_type import MapType
 from onnxcheck.numerics.maps import Table, maps_of, table_of
 from onnxcheck.numerics.precision import format_of
 from onnxcheck.oracle.arithmetic import Arithmetic, current
@@ -52,7 +51,7 @@ def evaluate(
     # An output may be an input that no node reads, and a slice of a constant may stand in for it.
     given = {*region.inputs, *region.outputs, *region.constants}
     with arithmetic.assumed():
-        scope: Scope = {x: _input(x, inputs[name_of(x)]) for x in given if x.name in inputs}
+        scope: Scope = {value: _given(inputs[name_of(value)]) for value in given if value.name in inputs}
         scope.update(known)
         return _run(nodes, region.outputs, scope, region.opsets)
 
@@ -175,21 +174,17 @@ def _constant(tensor: ir.TensorProtocol) -> Bounded:
     return _given(array)
 
 
-def _input(value: ir.Value, data: Value) -> Bounded:
-    """Only the declared type tells whether a map's Python floats stand for float32."""
-    if isinstance(value.type, MapType) and (table := table_of(data, value.type.elem_type.dtype.numpy())):
-        return Table(table.keys, Interval.of(table.cells, verbatim=True))
-    return _given(data)
-
-
 def _given(value: Value) -> Bounded:
     """An input or a constant, as the backend may see it."""
+    if table := table_of(value):
+        return Table(table.keys, Interval.of(table.cells, verbatim=True))
     if isinstance(value, list):
         return [_given(item) for item in value]
     if value is None:
         return None
-    if isinstance(value, dict) or value.dtype.kind == "c":
-        raise NoOracle("the oracle has no complex numbers, and takes maps only one at a time")
+    assert not isinstance(value, dict)
+    if value.dtype.kind == "c":
+        raise NoOracle("the oracle has no complex numbers")
     arithmetic = current()
     if arithmetic.rough and value.dtype == np.float32:
         return Interval(value, value, value, value.dtype)

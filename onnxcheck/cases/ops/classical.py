@@ -177,7 +177,7 @@ def label_encoder(d: Sketch) -> None:
     keys, values = ([pools[x.kind][index] for index in d.shuffled(6)] for x in (d.dtype, target))
     if d.opset >= 4 and d.chance(0.2):
         keys[3] = keys[0]  # the last counts
-    attributes = {"classes_strings": _WORDS[:4]}
+    attributes: dict[str, Any] = {"classes_strings": _WORDS[:4]}
     if d.opset > 1:
         attributes = _typed(d, "keys", keys[:4], d.dtype) | _typed(d, "values", values[:4], target)
     if "values_tensor" in attributes:

@@ -47,10 +47,12 @@ def _tree(d: Sketch, x: Array, tree: int, modes: tuple[Mode, ...]) -> list[_Node
             node.mode, node.feature = parent.mode, parent.feature
         column = x[:, node.feature].astype(np.float32)
         node.values = d.among([3], [*column[~np.isnan(column)].tolist(), 0.5], np.float32).tolist()
+        if node.mode is Mode.BRANCH_MEMBER:  # categories are whole numbers
+            node.values = np.clip(node.values, -100, 100).round().tolist()
         node.missing_goes_true = d.between(0, 1)
         true = shared or grow(depth - 1, node)
-        # Exporters spell a set of categories as a chain of equality tests that share their true branch.
-        is_chain = node.mode is Mode.BRANCH_EQ and d.chance()
+        # Exporters spell a set of categories as a chain of equality tests that share a leaf.
+        is_chain = node.mode is Mode.BRANCH_EQ and nodes[true].mode is Mode.LEAF and d.chance()
         node.children = true, grow(depth - 1, node, true if is_chain else 0)
         return node.id
 
@@ -113,6 +115,7 @@ def tree_ensemble_classifier(d: Sketch) -> None:
 @generates("ai.onnx.ml.TreeEnsemble", rounds=8)
 def tree_ensemble(d: Sketch) -> None:
     x, targets = batch(d), d.pick(1, 2, 3)
+    x = x.round() if d.chance() else x
     trees = _grown(d, x, (*_COMPARISONS, Mode.BRANCH_MEMBER, Mode.BRANCH_MEMBER))
     nodes = [node for tree in trees for node in tree]
     branches, leaves = ([x for x in nodes if (x.mode is Mode.LEAF) == wanted] for wanted in (False, True))

@@ -1,6 +1,7 @@
 """Gives a status to the nodes that are in no region: control flow, and those tied to sequences or maps.
 
-They run in the host's session, so only the whole-model run puts them on the candidate.
+They run in the host's session, so only the whole-model run puts them on the candidate. `map_nodes` has the
+exceptions.
 """
 
 from collections.abc import Set

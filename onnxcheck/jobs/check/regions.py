@@ -1,9 +1,11 @@
 """Runs each step of a plan when the host reaches it, and has it judged while its inputs live."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import onnx_ir as ir
 from msgspec.structs import replace
 
 from onnxcheck.backends.base import Value
@@ -15,6 +17,7 @@ from onnxcheck.custom_ops.registry import DOMAIN
 from onnxcheck.errors import InputError
 from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region, attribute_values, name_of
+from onnxcheck.jobs.check.map_nodes import MapSteps, is_map_node
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.jobs.check.suspects import Suspects
 from onnxcheck.jobs.ledger import Ledger
@@ -44,8 +47,29 @@ class RegionChecker:
     def visit(self, run: SampleRun, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
         """Runs one step, and returns the values that later steps get. Raises `Stop` or `Refused`."""
         if step.role == "checked":
-            return self._check(run, step, step.region, inputs)
+            values = self._check(run, step, step.region, inputs)
+            self._check_maps(run, zip(step.region.outputs, values, strict=True), step.region.opsets)
+            return values
         return self._run_once(run, step, inputs)
+
+    def visit_feeds(self, run: SampleRun, model: ir.Model) -> None:
+        """Checks the map nodes that read the model's own inputs. Raises as `visit` does."""
+        inputs = [value for value in model.graph.inputs if any(map(is_map_node, value.consumers()))]
+        feeds = run.sample.feeds if inputs else {}
+        self._check_maps(
+            run, [(x, feeds[name_of(x)]) for x in inputs if x.name in feeds], model.opset_imports
+        )
+
+    @cached_property
+    def _map_steps(self) -> MapSteps:
+        return MapSteps()
+
+    def _check_maps(
+        self, run: SampleRun, known: Iterable[tuple[ir.Value, Value]], opsets: Mapping[str, int]
+    ) -> None:
+        for value, data in known:
+            for step in self._map_steps.reading(value, opsets):
+                self._check(run, step, step.region, {name_of(value): data})
 
     def _check(self, run: SampleRun, step: Step, region: Region, inputs: Mapping[str, Value]) -> list[Value]:
         """Checks the step's region, or one node of it."""

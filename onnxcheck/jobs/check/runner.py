@@ -87,6 +87,7 @@ class CheckRunner:
             run = SampleRun(number, sample)
             self.runs.append(run)
             try:
+                checker.visit_feeds(run, self._plan.model)
                 run.outputs = self._host.run(sample.feeds, visit, self._pair.interrupt)
             except (Stop, Refused, HostError) as error:
                 if not self._suspects:

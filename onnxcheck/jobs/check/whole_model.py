@@ -13,6 +13,7 @@ from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import Region
 from onnxcheck.jobs.check.host import Host
 from onnxcheck.jobs.check.inaccuracy import InaccuracySearch
+from onnxcheck.jobs.check.map_nodes import is_map_node
 from onnxcheck.jobs.check.replay import Replayer
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.jobs.check.zero_signs import zero_sign_suspect
@@ -79,6 +80,9 @@ class WholeModelStage:
             what = "the whole model: a random op or Python kernel in a loop cannot be replayed"
             next_step = "select regions with --nodes or --ops, which asks for no run of the whole model"
             return Gap(what, next_step if self.host.plan.asks_for_all else None)
+        wrong = (each.region for each in self.known if each.symptom.wrong_side != "reference")
+        if any(is_map_node(region.nodes[0]) for region in wrong):
+            return Gap("the whole model: a replay cannot include the fault of a node with maps")
         if "timeout" in self._known_kinds():
             return Gap("the whole model: it would hang as its region did")
         return None

@@ -35,7 +35,10 @@ def normalizer(x: Interval, *, norm: str = "MAX") -> Interval:
     require(x.ndim in (1, 2), "Normalizer takes a vector or a matrix")
     x = in_float(x)
     divisor = _NORMS[norm](x, (x.ndim - 1,))
-    return where(equal(divisor, number(0, x)), x, div(x, divisor))
+    result = div(x, divisor)
+    if norm == "L2":  # as the root of each square's share, which can underflow
+        result = result.widened(np.where(result.value == 0, 0, np.sqrt(np.finfo(FLOAT).smallest_normal)))
+    return where(equal(divisor, number(0, x)), x, result)
 
 
 @kernel("Binarizer", domain=ML)

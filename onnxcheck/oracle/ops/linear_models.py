@@ -1,6 +1,8 @@
 """Linear models and support vector machines. docs/classical.md says how the gaps in their specification are read."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import combinations
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from onnxcheck.oracle.ops.scores import (
     listed,
     may_lead,
     opposed,
+    side_by_side,
     transformed,
 )
 from onnxcheck.oracle.ops.transcendental import exp, sigmoid, tanh
@@ -111,10 +114,11 @@ def svm_classifier(
         )
     require(len(vectors_per_class) == labels.size, "vectors_per_class needs a number for each label")
     similarities = _similarities(x, support_vectors, vectors, kernel_type, kernel_params)
-    weights = _weights_of_pairs(floats(coefficients, labels.size - 1, vectors).value, vectors_per_class)
-    margins = _linear(similarities, weights.ravel(), rho, len(weights))
+    margins = _margins(
+        similarities, floats(coefficients, labels.size - 1, vectors).value, rho, vectors_per_class
+    )
     if prob_a:
-        logits = add(mul(margins, floats(prob_a, len(weights))), floats(prob_b, len(weights)))
+        logits = add(mul(margins, floats(prob_a, len(rho))), floats(prob_b, len(rho)))
         scores = _coupled(sigmoid(neg(logits)), labels.size)
     else:
         scores = _opposed(margins, post_transform) if labels.size == 2 else margins
@@ -161,12 +165,20 @@ def _squared_distances(rows: Interval, vectors: Array) -> Interval:
     return rounded(distances, rows.shape[1] + 3)  # a difference, its square, and the sum
 
 
-def _weights_of_pairs(coefficients: Array, vectors_per_class: Sequence[int]) -> Array:
-    """A row for each pair. libsvm gives a vector one coefficient for each class but its own."""
-    owner = np.repeat(np.arange(len(vectors_per_class)), vectors_per_class)
-    first, second = np.triu_indices(len(vectors_per_class), 1)
-    of_first = np.where(owner == first[:, None], coefficients[second - 1], 0)
-    return np.where(owner == second[:, None], coefficients[first], of_first)
+def _margins(
+    similarities: Interval, coefficients: Array, rho: Sequence[float], vectors_per_class: Sequence[int]
+) -> Interval:
+    """A column for each pair of classes. libsvm gives a vector one coefficient for each class but its own."""
+    pairs = list(combinations(range(len(vectors_per_class)), 2))
+    require(len(rho) == len(pairs), "rho needs a number for each pair of classes")
+    owner, columns = np.repeat(np.arange(len(vectors_per_class)), vectors_per_class), []
+    for (first, second), bias in zip(pairs, rho, strict=True):
+        vectors = np.flatnonzero((owner == first) | (owner == second))
+        weights = np.where(owner == first, coefficients[second - 1], coefficients[first])[vectors]
+        columns.append(
+            _linear(moved(partial(np.take, indices=vectors, axis=1), similarities), weights, [bias], 1)
+        )
+    return side_by_side(*columns)
 
 
 def _elected(labels: Array, margins: Interval) -> Interval:

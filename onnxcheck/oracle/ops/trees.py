@@ -8,7 +8,7 @@ import numpy as np
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
-from onnxcheck.oracle.bounds import require, rounded
+from onnxcheck.oracle.bounds import require, rounded, unspecified
 from onnxcheck.oracle.forest import ML, Forest, Mode, Reached
 from onnxcheck.oracle.ops.elementwise import add, div, number, sub
 from onnxcheck.oracle.ops.scores import (
@@ -138,7 +138,7 @@ def _tally(forest: Forest, x: Interval, targets: int, aggregate: str, dtype: np.
     value, lo, hi, count, size = map(np.concatenate, zip(*parts, strict=True))
     scores = Interval.between(value, lo, hi, dtype)
     if aggregate in ("MIN", "MAX"):
-        return _Tally(rounded(scores), count == 0)
+        return _Tally(unspecified(rounded(scores), count == 0, f"the {aggregate} of no weights"), count == 0)
     # The worst case, since the many equal weights of a forest round alike.
     arithmetic = current()
     share = arithmetic.accumulator(dtype, narrow=arithmetic.lenient).unit / arithmetic.format(dtype).unit
