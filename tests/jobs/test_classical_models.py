@@ -229,6 +229,16 @@ def test_nan_in_an_attribute_is_no_change():
     assert finding.cause == "Imputer's imputed_value_floats is 2.5, and was 1.5"
 
 
+def test_a_scaler_may_be_spelled_out_with_its_scale_distributed():
+    def spelled(shift):
+        constants = f"float s = {{0.7}}, float b = {{{shift}}}"
+        return model(signature, "t = Mul(x, s) y = Sub(t, b)", constants=constants, opsets=ML)
+
+    signature = "(float[500, 1] x) => (float[500, 1] y)"
+    scaler = model(signature, "y = ai.onnx.ml.Scaler <offset = [0.3], scale = [0.7]> (x)", opsets=ML)
+    assert [onnxcheck.compare(scaler, spelled(shift)).verdict for shift in (0.21, 0.2101)] == ["pass", "fail"]
+
+
 def test_a_threshold_that_moves_no_row_is_no_finding():
     assert onnxcheck.compare(forest(), with_nodes("0.5", "0.75"), INPUTS).findings == []
 

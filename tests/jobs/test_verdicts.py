@@ -12,7 +12,6 @@ from onnxcheck.report import html, junit, terminal
 
 CASES = sorted(path.name for path in (DATA / "cases").iterdir())
 TIGHT = model("(float[8] x) => (float[8] y)", "a = Exp (x) b = Sqrt (a) c = Reciprocal (b) y = Neg (c)")
-ML = '"": 20, "ai.onnx.ml": 3'
 
 
 def compare_with_itself(source, *arguments, **options):
@@ -23,10 +22,11 @@ both_jobs = pytest.mark.parametrize("job", [onnxcheck.check, compare_with_itself
 
 
 def chain(*ops):
-    """Scaler has no oracle."""
-    scaler = "ai.onnx.ml.Scaler <scale = [1.0], offset = [0.1]>"
-    body = " ".join(f"t{i + 1} = {scaler if op == 'Scaler' else op} (t{i})" for i, op in enumerate(ops))
-    return model(f"(float[2, 4] t0) => (float[2, 4] t{len(ops)})", body, opsets=ML)
+    """ONNX Runtime's SampleOp, which copies its input, has no oracle."""
+    body = " ".join(
+        f"t{i + 1} = {'com.microsoft.' * (op == 'SampleOp')}{op} (t{i})" for i, op in enumerate(ops)
+    )
+    return model(f"(float[2, 4] t0) => (float[2, 4] t{len(ops)})", body, opsets='"": 20, "com.microsoft": 1')
 
 
 def assert_inconclusive(report, advice):
@@ -136,22 +136,22 @@ def test_a_cost_that_no_output_shows_is_harmless_and_another_function_is_not():
 @both_jobs
 @pytest.mark.parametrize("judged", [1, 30])
 def test_a_difference_that_nothing_could_judge_is_no_pass(job, judged):
-    proto = chain("Tanh", *["Neg"] * (judged - 1), *["Scaler"] * 20)
+    proto = chain("Tanh", *["Neg"] * (judged - 1), *["SampleOp"] * 20)
     assert job(proto, candidate="faulty").verdict == "pass"
-    report = job(proto, candidate="faulty:op=Scaler,fault=peak,size=9e-3")
+    report = job(proto, candidate="faulty:op=SampleOp,fault=peak,size=9e-3")
     assert_inconclusive(report, "the sides differ in 20 nodes")
     assert list(statuses(report).values()).count("unjudged") == 20
-    assert job(proto, candidate="faulty:op=Scaler,fault=peak,size=9e-3", rtol=0.02).verdict == "pass"
+    assert job(proto, candidate="faulty:op=SampleOp,fault=peak,size=9e-3", rtol=0.02).verdict == "pass"
 
 
 @both_jobs
 def test_a_difference_as_small_as_rounding_needs_no_oracle(job):
-    assert job(chain("Scaler"), candidate="faulty:op=Scaler,size=6e-8").verdict == "pass"
+    assert job(chain("SampleOp"), candidate="faulty:op=SampleOp,size=6e-8").verdict == "pass"
 
 
 @pytest.mark.parametrize(("judged", "verdict"), [(1, "inconclusive"), (2, "inconclusive"), (3, "pass")])
 def test_a_pass_needs_half_of_the_nodes(judged, verdict):
-    report = onnxcheck.check(chain(*["Neg"] * judged, *["Scaler"] * 3), reference="oracle")
+    report = onnxcheck.check(chain(*["Neg"] * judged, *["SampleOp"] * 3), reference="oracle")
     assert report.verdict == verdict
     assert bool(report.next_steps) == (verdict == "inconclusive")
 
@@ -230,12 +230,12 @@ def test_an_interrupted_run_counts_the_samples_that_it_finished(job, stage, at):
 
 
 def test_every_format_says_what_to_do_next(tmp_path):
-    onnx.save(chain("Scaler"), tmp_path / "m.onnx")
+    onnx.save(chain("SampleOp"), tmp_path / "m.onnx")
     done = cli(
         "check",
         "m.onnx",
         "--candidate",
-        "faulty:op=Scaler,fault=peak,size=9e-3",
+        "faulty:op=SampleOp,fault=peak,size=9e-3",
         "--json",
         "r.json",
         cwd=tmp_path,

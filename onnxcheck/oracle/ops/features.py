@@ -25,6 +25,7 @@ _NORMS = {"MAX": reduce_max, "L1": reduce_l1, "L2": reduce_l2}
 @kernel("Scaler", domain=ML)
 def scaler(x: Interval, *, offset: Sequence[float] = (), scale: Sequence[float] = ()) -> Interval:
     require(len(offset) == len(scale), "offset and scale differ in length")
+    current().fused = True  # the scale may be folded into the offset
     x = in_float(x)
     return mul(sub(x, _by_feature(offset, x)), _by_feature(scale, x))
 
