@@ -35,7 +35,7 @@ def changes(alignment: Alignment, site: Site) -> list[Change]:
     """Returns what the conversion changed in a site, settings first."""
     before, after = _working_nodes(alignment, site)
     if described := site_changes(alignment.original, before, after):
-        return [*(Change("attribute", x) for x in described), *_ops_changed(alignment, site, before, after)]
+        return [Change("attribute", description) for description in described]
     found = [
         *_casts_misdeclared(site),
         *settings_changed(alignment, site),

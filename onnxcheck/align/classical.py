@@ -20,12 +20,14 @@ _SIGNS = ("<=", "<", ">=", ">", "==", "!=", "in")  # by `Mode`
 
 
 def site_changes(trace: Trace, before: Sequence[ir.Node], after: Sequence[ir.Node]) -> list[str]:
-    """Describes what changed in the ai.onnx.ml nodes of a site, if both sides have the same ones."""
-    originals, converted = ([node for node in nodes if node.domain == ML] for nodes in (before, after))
+    """Describes what changed in the ai.onnx.ml nodes of a site, if both sides have the same ops but for Casts."""
+    originals, converted = ([node for node in nodes if node.op_type != "Cast"] for nodes in (before, after))
     if [node.op_type for node in originals] != [node.op_type for node in converted]:
         return []
     described = []
     for was, now in zip(originals, converted, strict=True):
+        if was.domain != ML:
+            continue
         features = was.inputs[0]
         described += classical_changes(was, now, trace[features] if features and features in trace else None)
     return described
