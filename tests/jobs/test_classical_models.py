@@ -1,5 +1,8 @@
 """Models of ai.onnx.ml, with maps at either end, go through every job."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -58,6 +61,15 @@ def test_a_wrong_zipmap_is_a_finding(fault, kind, words, side):
     [finding] = onnxcheck.check(NUMBERED, **{side: f"faulty:op=ZipMap,fault={fault}"}).findings
     assert (finding.nodes, finding.kind, finding.wrong_side) == (["shares"], kind, side)
     assert words in finding.message
+
+
+def test_the_reproducer_of_a_wrong_key_shows_it(tmp_path):
+    candidate = "faulty:op=ZipMap,fault=raise,attribute=classlabels_int64s,size=4"
+    [finding] = onnxcheck.check(NUMBERED, candidate=candidate, reproducers=tmp_path).findings
+    done = subprocess.run(
+        [sys.executable, f"{finding.reproducer}/reproduce.py"], capture_output=True, text=True, check=False
+    )
+    assert "FAULT: output 0 has the keys [3, 5, 8], not [3, 4, 5]" in done.stderr
 
 
 def test_rounding_before_a_zipmap_is_no_finding():
