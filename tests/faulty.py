@@ -90,6 +90,8 @@ def narrow_sum(x, w):
 
 def drift(y):
     """Every float is off by 0.01%, and every integer by 1."""
+    if isinstance(y, dict):
+        return {key: float(np.float32(value * 1.0001)) for key, value in y.items()}
     if is_float(y.dtype):
         return (y * 1.0001).astype(y.dtype)
     return np.asarray(~y if y.dtype == bool else y + ("?" if y.dtype == object else 1), y.dtype)
@@ -122,7 +124,11 @@ class FaultySession(Session):
             return [narrow_sum(feeds["x"], feeds["w"])]
         first, *rest = self.inner.run(feeds)
         if (damage := AFTERWARDS.get(self.fault)) and first is not None:
-            first = [np.asarray(damage(x)) for x in first] if isinstance(first, list) else damage(first)
+            first = (
+                [damage(x) if isinstance(x, dict) else np.asarray(damage(x)) for x in first]
+                if isinstance(first, list)
+                else damage(first)
+            )
         return [first, *rest]
 
 
@@ -170,13 +176,15 @@ class OpaqueBackend(Backend):
         if victims and self.fault == "error":
             raise RuntimeError("a planted load error")
         for graph, node in victims:
-            if self.fault == "reversed":
+            if self.fault == "backwards":
                 reverse_updates(graph, node)
             elif self.fault == "window":
                 shift_window(node)
             elif self.fault == "ignore":
                 for attribute in [x for x in node.attribute if x.name == self.options["attribute"]]:
                     node.attribute.remove(attribute)
+            elif self.fault in ("reverse", "raise"):
+                change_list(node, self.options["attribute"], self.fault, self.size)
             elif self.fault in DAMAGE | REPLACEMENTS:
                 self.damage(model, graph, node)
         inner = self.inner.load(model.SerializeToString())
@@ -250,6 +258,15 @@ def reverse_updates(graph, node):
         flipped = f"{node.name}/reversed{index}"
         graph.node.insert(position, helper.make_node("Slice", [node.input[index], *bounds], [flipped]))
         node.input[index] = flipped
+
+
+def change_list(node, name, fault, size):
+    """Reverses an attribute that is a list, or raises its last number."""
+    [values] = [x.ints or x.floats or x.strings for x in node.attribute if x.name == name]
+    if fault == "reverse":
+        values.reverse()
+    else:
+        values[-1] += type(values[-1])(size)
 
 
 def shift_window(node):

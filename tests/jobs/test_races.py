@@ -139,7 +139,7 @@ def test_no_optimiser_is_blamed_because_a_flaky_fault_stayed_away(monkeypatch):
 @both_jobs
 @pytest.mark.parametrize("period", [1, 3])
 def test_a_sum_in_another_order_is_no_fault(job, period, repeats):
-    report = job(ADDING, feeds(5000), candidate=f"faulty:op=ScatterND,fault=reversed,split={period}")
+    report = job(ADDING, feeds(5000), candidate=f"faulty:op=ScatterND,fault=backwards,split={period}")
     assert report.verdict == "pass"
     assert sum(repeats) == thresholds.RACE_RUNS
 
@@ -149,7 +149,7 @@ def test_another_winner_among_repeated_indices_is_no_fault(job):
     """The model is too long for the oracle to judge it whole."""
     tail = " ".join(f"t{k + 1} = Neg (t{k})" for k in range(thresholds.ORACLE_MAX_NODES))
     proto = model(SCATTER, f"t0 = ScatterND (x, i, u) {tail} y = Abs (t{thresholds.ORACLE_MAX_NODES})")
-    report = job(proto, feeds(), candidate="faulty:op=ScatterND,fault=reversed,split=1")
+    report = job(proto, feeds(), candidate="faulty:op=ScatterND,fault=backwards,split=1")
     assert report.verdict == "pass"
     assert [note for note in report.notes if "order in which threads write" in note.message]
 

@@ -25,6 +25,7 @@ _NORMS = {"MAX": reduce_max, "L1": reduce_l1, "L2": reduce_l2}
 @kernel("Scaler", domain=ML)
 def scaler(x: Interval, *, offset: Sequence[float] = (), scale: Sequence[float] = ()) -> Interval:
     require(len(offset) == len(scale), "offset and scale differ in length")
+    current().fused = True  # the scale may be folded into the offset
     x = in_float(x)
     return mul(sub(x, _by_feature(offset, x)), _by_feature(scale, x))
 
@@ -35,7 +36,10 @@ def normalizer(x: Interval, *, norm: str = "MAX") -> Interval:
     require(x.ndim in (1, 2), "Normalizer takes a vector or a matrix")
     x = in_float(x)
     divisor = _NORMS[norm](x, (x.ndim - 1,))
-    return where(equal(divisor, number(0, x)), x, div(x, divisor))
+    result = div(x, divisor)
+    if norm == "L2":  # as the root of each square's share, which can underflow
+        result = result.widened(np.where(result.value == 0, 0, np.sqrt(np.finfo(FLOAT).smallest_normal)))
+    return where(equal(divisor, number(0, x)), x, result)
 
 
 @kernel("Binarizer", domain=ML)
