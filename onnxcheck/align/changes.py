@@ -9,7 +9,6 @@ import onnx_ir as ir
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.control_flow import own_name
-from onnxcheck.align.invalidity import invalidity
 from onnxcheck.align.narrowing import CONVERTERS
 from onnxcheck.align.node_changes import Change, describe_difference, fixed_data, node_changes
 from onnxcheck.align.sameness import draws, same_distribution, same_op
@@ -22,7 +21,6 @@ def changes(alignment: Alignment, site: Site) -> list[Change]:
     """Returns what the conversion changed in a site, settings first."""
     before, after = _working_nodes(alignment, site)
     found = [
-        *_first_invalid(site),
         *settings_changed(alignment, site),
         *_ops_changed(alignment, site, before, after),
     ]
@@ -65,15 +63,6 @@ def draw_changed(alignment: Alignment, site: Site) -> list[Change]:
     if not draws(original):
         return [Change("op", f"{original.op_type} became random")]
     return list(node_changes(alignment, original, converted, 0, ("seed", "dtype", "shape", "input")))
-
-
-def _first_invalid(site: Site) -> Iterator[Change]:
-    """Yields what is invalid about the first such node of a site that cannot run."""
-    for node in site.converted.nodes:
-        if site.failure and (breach := invalidity(node, site.converted.opsets, site.failure)):
-            was, now = (region.opsets.get(node.domain) for region in (site.original, site.converted))
-            yield Change("opset", breach if was in (now, None) else f"{breach}; the opset was {was}")
-            return
 
 
 def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], list[ir.Node]]:

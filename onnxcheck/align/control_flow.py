@@ -1,17 +1,22 @@
 """Lays the nodes of control flow out in a row, so that they align like any others. It edits the graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxcheck import thresholds
+from onnxcheck.align.trace import MissingTensor
 from onnxcheck.backends.base import Value
-from onnxcheck.graph.region import attribute_values, name_of
+from onnxcheck.graph.definitions import breach_of_form
+from onnxcheck.graph.meaning import schema_of
+from onnxcheck.graph.region import attribute_values, name_of, subgraphs
 
 #: Gives a tensor's value, once the nodes that were yielded so far have run.
 Read = Callable[[ir.Value], Value]
 
+CONTROL_FLOW = (("", "If", ""), ("", "Loop", ""), ("", "Scan", ""))
 _COPY = "\x1f"  # parts a name from what makes it unique
 
 
@@ -24,6 +29,32 @@ def passing(value: ir.Value, tag: str) -> ir.Node:
     """Returns an Identity that stands for no node of the user's, and so has an empty `own_name`."""
     name = f"{_COPY}{tag}"
     return ir.node("Identity", [value], outputs=[ir.Value(name=name, type=value.type)], name=name)
+
+
+def is_well_formed(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    """Tells whether an If, a Loop or a Scan fits its subgraphs. One that does not is left for the runtime to refuse."""
+    if not schema_of(node, opsets) or breach_of_form(node, opsets):
+        return False
+    bodies, given, made = subgraphs(node), len(node.inputs), len(node.outputs)
+    if node.op_type == "If":
+        return all((len(body.inputs), len(body.outputs)) == (0, made) for body in bodies)
+    [body] = bodies
+    if node.op_type == "Loop":
+        return (
+            len(body.inputs) == given and len(body.outputs) == made + 1 >= given - 1 and all(node.inputs[2:])
+        )
+    attributes = attribute_values(node)
+    scanned = attributes["num_scan_inputs"]
+    lists = (attributes.get(f"scan_input_{key}") for key in ("axes", "directions"))
+    has_its_scans = 0 < scanned <= given and all(x is None or len(x) == scanned for x in lists)
+    return has_its_scans and len(body.inputs) == given and len(body.outputs) == made >= given - scanned
+
+
+def scalar(data: Value) -> Any:
+    """Returns a condition or a trip count. Raises `MissingTensor` if the data is not one number."""
+    if not isinstance(data, np.ndarray) or data.size != 1 or data.dtype.kind not in "bi":
+        raise MissingTensor
+    return data.item()
 
 
 def branch_nodes(node: ir.Node, *, then: bool) -> Iterator[list[ir.Node]]:
@@ -48,7 +79,7 @@ def first_iterations(node: ir.Node, read: Read) -> Iterator[tuple[list[ir.Node],
         tag = f"{_COPY}{node.name}/{index}"
         if node.op_type == "Loop":
             trips, going = node.inputs[0], carried[0] or _constant(f"going{tag}", True)
-            if (trips and read(trips).item() <= index) or not read(going).item():
+            if (trips and scalar(read(trips)) <= index) or not scalar(read(going)):
                 return
             given = [_constant(f"iteration{tag}", index), going, *carried[1:]]
         else:
@@ -68,7 +99,10 @@ def _slices(node: ir.Node, count: int, index: int, tag: str, read: Read) -> Iter
     for number, (value, axis, backward) in enumerate(
         zip(node.inputs[-count:], axes, directions, strict=True)
     ):
-        if value and index < read(value).shape[axis]:
+        shape = np.shape(read(value)) if value else ()
+        if not -len(shape) <= axis < len(shape):
+            raise MissingTensor
+        if index < shape[axis]:
             name = f"{own_name(node)}{tag}/{number}"
             place = _constant(f"{name}/place", -1 - index if backward else index)
             yield ir.node("Gather", [value, place], {"axis": axis}, outputs=[ir.Value(name=name)], name=name)

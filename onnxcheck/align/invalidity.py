@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.control_flow import CONTROL_FLOW, is_well_formed, own_name
 from onnxcheck.backends.messages import lacks_the_op
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.graph.definitions import absence, breach_of_form, breach_of_types, mistyped_result
@@ -24,6 +24,8 @@ def invalidity(node: ir.Node, opsets: Mapping[str, int], failure: Failure) -> st
     """Says what makes a node invalid, in itself or in its types, or returns ""."""
     if (form := invalid_form(node, opsets, failure)) or not failure.loading:
         return form
+    if node.op_identifier() in CONTROL_FLOW and not is_well_formed(node, opsets):
+        return f"the inputs and outputs of {node.op_type} do not fit those of its subgraph"
     if breach := breach_of_types(node, opsets):
         return breach
     if not (mistyped := mistyped_result(node, opsets)):

@@ -5,7 +5,14 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.align.control_flow import branch_nodes, first_iterations, passing
+from onnxcheck.align.control_flow import (
+    CONTROL_FLOW,
+    branch_nodes,
+    first_iterations,
+    is_well_formed,
+    passing,
+    scalar,
+)
 from onnxcheck.align.flat_graph import FlatGraph, results
 from onnxcheck.align.narrowing import narrow_float, types_in
 from onnxcheck.align.region_runner import RegionRunner, learn_type
@@ -73,11 +80,11 @@ class _Recorder:
             if any(map(is_constant, node.outputs)):
                 continue
             try:
-                if node.op_identifier() == ("", "If", ""):
+                steers = node.op_identifier() in CONTROL_FLOW and is_well_formed(node, self._graph.opsets)
+                if steers and node.op_type == "If":
                     self._lay_out_branch(node, loop)
                     continue
-                is_loop = node.op_identifier() in (("", "Loop", ""), ("", "Scan", ""))
-                if is_loop and self._graph.opsets[""] >= _FIRST_MODERN_SCAN:
+                if steers and self._graph.opsets[""] >= _FIRST_MODERN_SCAN:
                     for part, outputs in first_iterations(node, self._read):
                         self._lay_out(part, loop or node)
                         self._trace.carried.setdefault(node, []).extend(outputs)
@@ -88,7 +95,7 @@ class _Recorder:
     def _lay_out_branch(self, node: ir.Node, loop: ir.Node | None) -> None:
         condition = node.inputs[0]
         assert condition is not None
-        then = bool(self._read(condition).item()) != (node.name in self._detours)
+        then = bool(scalar(self._read(condition))) != (node.name in self._detours)
         first = len(self._graph.nodes)
         for part in branch_nodes(node, then=then):
             self._lay_out(part, loop)

@@ -50,6 +50,11 @@ class Store(AbstractContextManager["Store"]):
         except OSError as error:
             raise InputError(f"cannot write tensors to a temporary file (set TMPDIR): {error}") from error
 
+    def shape_of(self, key: Hashable) -> tuple[int, ...] | None:
+        """Returns a tensor's shape without reading its data, and None for anything else."""
+        item = self._items.get(key)
+        return item.shape if isinstance(item, np.ndarray | _Spilled) else None
+
     def __getitem__(self, key: Hashable) -> Value:
         if not isinstance(item := self._items[key], _Spilled):
             return item

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxcheck.graph.infer import infer
 from onnxcheck.graph.region import name_of, subgraphs
 
 
@@ -68,6 +69,13 @@ def declaring(model: ir.Model, declarations: Mapping[str, Declaration]) -> ir.Mo
         kind = value.type if value.is_graph_input() else None  # a subgraph's inputs need their types
         value.type, value.shape = declarations.get(name_of(value), (kind, None))
     return copy
+
+
+def inferred(model: ir.Model) -> dict[str, Declaration]:
+    """Returns what follows for each inner tensor from the model's inputs and ops alone."""
+    bare = declaring(model, {})
+    infer(bare)
+    return {name_of(value): declaration_of(value) for value in inner_values(bare)}
 
 
 def axis_sizes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

@@ -88,11 +88,19 @@ def _defects(graph: onnx.GraphProto, outer: Set[str], domains: Set[str]) -> Iter
             yield Defect(f"{_describe(node)} is in the domain {node.domain!r}, which is not imported", node)
         for attribute in (x for x in node.attribute if not x.type):
             yield Defect(f"{_describe(node)} has an attribute with no type, {attribute.name!r}", node)
+        if (node.domain, node.op_type) == ("", "Constant") and not _has_one_value(node):
+            yield Defect(f"{_describe(node)} must have one value and one output", node)
         for body in _bodies(node):
             yield from _defects(body, known, domains)
     for name in (value.name for value in graph.output if value.name not in known):
         yield Defect(f"nothing produces the tensor {name!r}, which is an output", tensor=name)
     yield from _cycles(graph)
+
+
+def _has_one_value(constant: onnx.NodeProto) -> bool:
+    formal = onnx.defs.get_schema("Constant").attributes
+    fitting = [x for x in constant.attribute if x.name in formal and x.type == int(formal[x.name].type)]  # type: ignore[call-overload]
+    return len(fitting) == len(constant.attribute) == len(constant.output) == 1
 
 
 def _cycles(graph: onnx.GraphProto) -> Iterator[Defect]:

@@ -83,13 +83,15 @@ def _breaches(node: ir.Node, schema: OpSchema) -> Iterator[str]:
         if formal.required and name not in node.attributes:
             yield f"needs the attribute {name!r}"
     for noun, number, least, most in (
-        ("inputs", len(node.inputs), schema.min_input, schema.max_input),
-        ("outputs", len(node.outputs), schema.min_output, schema.max_output),
+        ("input", len(node.inputs), schema.min_input, schema.max_input),
+        ("output", len(node.outputs), schema.min_output, schema.max_output),
     ):
-        if number < least:
-            yield f"needs more {noun} than {number}"
-        if number > most:
-            yield f"takes fewer {noun} than {number}"
+        if not least <= number <= most:
+            limit, side = (least, "least") if number < least else (most, "most")
+            yield f"has at {side} {limit} {noun}{'s' * (limit != 1)}, and this one has {number}"
+    for parameter, value in zip(schema.inputs, node.inputs, strict=False):
+        if value is None and parameter.option == parameter.option.Single:
+            yield f"needs its input {parameter.name}"
 
 
 def _breaches_of_types(node: ir.Node, schema: OpSchema) -> Iterator[str]:

@@ -5,7 +5,7 @@ experiment: the model runs without the declarations, and fails again once that o
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -20,12 +20,10 @@ from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.declarations import (
     Declaration,
     axis_sizes,
-    declaration_of,
     declaring,
     falsehood,
-    inner_values,
+    inferred,
 )
-from onnxcheck.graph.infer import infer
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of, subgraphs
 from onnxcheck.jobs.uncut_model import UncutModel
@@ -56,9 +54,7 @@ class FailedRun:
     def misdeclared(self) -> Culprit | None:
         """Returns the node whose result is declared such that the model fails, if there is one."""
         declared = self.loaded.declared
-        # The ops of a library may have no inference, and then need their types.
-        types_only = {name: Declaration(each.type, None) for name, each in declared.items()}
-        harmless = next((x for x in (types_only, {}) if declared and self._runs(x)), None)
+        harmless = next(filter(self._runs, self._fewer_declarations()), None)
         if harmless is None:
             return None
         truths = self._truths(harmless)
@@ -80,11 +76,24 @@ class FailedRun:
         cause = f"the model declares {name!r} as {declared[name]}, and runs without that"
         return Culprit(self._maker(name), cause)
 
+    def as_given(self) -> Outcome:
+        """Runs the model as it is."""
+        return self._run(None)
+
     def runs_at(self, ir_version: int) -> bool:
         """Tells whether the model runs once it states another version of the file format."""
         model = declaring(self.loaded.model, self.loaded.declared)
         model.ir_version = ir_version
         return isinstance(self._run(model), Outputs)
+
+    @cached_property
+    def contradicted(self) -> set[str]:
+        """The tensors whose declarations inference alone shows to be false."""
+        return {name for name, each in self.loaded.declared.items() if each.contradicts(self._inferred[name])}
+
+    @cached_property
+    def _inferred(self) -> dict[str, Declaration]:
+        return inferred(self.loaded.model)
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -96,23 +105,40 @@ class FailedRun:
         model = self.loaded.model
         outcome = self._run(declaring(model, self.loaded.declared))
         if not isinstance(outcome, Failure):
-            outcome = self._run(None)
+            outcome = self.as_given()
         nodes = list(model.graph.all_nodes())
         known = {name_of(value): node for node in reversed(nodes) for value in node.inputs if value}
         known |= {name_of(value): node for node in nodes for value in node.outputs if value.name}
         named = {name_of(node): node for node in nodes}
         mentioned = names_in(outcome.message) if isinstance(outcome, Failure) else []
-        found = [table[name] for table in (named, known) for name in mentioned if name in table]
-        return Culprit(found[0]) if found else None
+        found = [named[name] for name in mentioned if name in named]
+        found = found or [known[name] for name in mentioned if name in known]
+        # An error in a subgraph names the nodes around it too.
+        return Culprit(min(found, key=lambda node: bool(subgraphs(node)))) if found else None
+
+    def _fewer_declarations(self) -> Iterator[dict[str, Declaration]]:
+        """Yields ever fewer declarations. Some are needed: a Scan's shapes, and the types of a library's ops."""
+        declared, tried = self.loaded.declared, [self.loaded.declared]
+        on_top = {name_of(value) for node in self.loaded.model.graph for value in node.outputs}
+        types = {name: Declaration(each.type, None) for name, each in declared.items()}
+        for fewer in (
+            {name: each for name, each in declared.items() if name not in self.contradicted},
+            {name: types[name] if name in on_top else each for name, each in declared.items()},
+            {name: each for name, each in declared.items() if name not in on_top},
+            types,
+        ):
+            if fewer not in tried:
+                tried.append(fewer)
+                yield fewer
 
     def _truths(self, harmless: Mapping[str, Declaration]) -> dict[str, Declaration]:
         """Returns each tensor's type by inference, and its shape from a run, or in a subgraph by inference too."""
-        model = declaring(self.loaded.model, harmless)
-        infer(model)
-        truths = {name_of(value): declaration_of(value) for value in inner_values(model)}
+        truths = dict(self._inferred)
         model = declaring(self.loaded.model, harmless)
         made = [value for node in model.graph for value in node.outputs if value.name in self.loaded.declared]
-        tensors = [value for value in made if isinstance(truths[name_of(value)].type, ir.TensorType)]
+        tensors = [
+            value for value in made if isinstance(truths[name_of(value)].type or value.type, ir.TensorType)
+        ]
         for value in tensors:
             shape = ir.Value(name=f"{value.name}/shape by onnxcheck")
             model.graph.append(ir.node("Shape", [value], outputs=[shape], name=shape.name))

@@ -87,7 +87,7 @@ class Judgement:
     whatever_the_type: bool = False  # of a site: it is another function, so no narrow type excuses it
     in_a_constant: bool = False  # of a site: a constant is wrong, so its nodes are to blame, and no lost one
     of_the_backend: bool = False  # of a site: all sites with this cause share one fault, whatever their ops
-    breaks_the_model: bool = False  # of a site: it cannot run, and all such sites are one fault
+    broken_at: tuple[str, ...] = ()  # of a site that cannot run: its culprits. All such sites are one fault
     shrink_above: float | None = (
         None  # of a whole model: the gap above which a part of it still has the fault
     )

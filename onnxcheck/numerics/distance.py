@@ -41,7 +41,7 @@ def distance(expected: object, actual: object) -> float:
 
 def finite_or_none(number: float) -> float | None:
     """A distance as a report holds it, since JSON has no infinity."""
-    return number if math.isfinite(number) else None
+    return float(number) if math.isfinite(number) else None
 
 
 def is_exact(value: object) -> bool:

@@ -7,7 +7,7 @@ from helpers import cli, model, run_plain, statuses
 from onnx import TensorProto, helper
 
 import onnxcheck
-from onnxcheck.report import html, junit, terminal
+from onnxcheck.report import html, json, junit, terminal
 
 SIGNATURE = "(float[n, 4] x) => (float[n, 4] y)"
 BODY = "a = Tanh (x) b = Mul (a, w) c = Softmax <axis = 1> (b) d = Add (c, a) y = Neg (d)"
@@ -33,7 +33,7 @@ def declaring(proto, **tensors):
 
 
 def only_finding(report, side="candidate"):
-    assert all(renderer.render(report) for renderer in (terminal, html, junit))
+    assert all(renderer.render(report) for renderer in (terminal, html, json, junit))
     [finding] = report.findings
     assert (report.verdict, finding.wrong_side) == ("fail", side)
     assert {name for name, status in statuses(report).items() if status == "fail"} == set(finding.nodes)
@@ -68,7 +68,7 @@ INVALID = {
     "unknown attribute": (chain("axis", "dim"), ["c"], "has no attribute 'dim'"),
     "type of an attribute": (chain("axis = 1", "axis = 1.0"), ["c"], "'axis' as INT, and not as FLOAT"),
     "axis out of range": (chain("axis = 1", "axis = 5"), ["c"], "axis is 5, and was 1"),
-    "too few inputs": (chain("Add (c, a)", "Add (c)"), ["d"], "needs more inputs than 1"),
+    "too few inputs": (chain("Add (c, a)", "Add (c)"), ["d"], "has at least 2 inputs, and this one has 1"),
     "type mismatch": (chain(constants="float16[4] w = {1, 2, 3, 4}"), ["b"], "float and float16"),
     "shape mismatch": (chain(constants="float[3] w = {1, 2, 3}"), ["b"], "constant"),
     "declared type": (declaring(chain(), b=(TensorProto.FLOAT16, None)), ["b"], "declares 'b' as FLOAT16"),
@@ -309,3 +309,70 @@ def test_a_sample_that_the_reference_rejects_is_bad_input():
     gather = model("(float[4] x, int64[1] i) => (float[1] y)", "g = Gather (x, i) y = Neg (g)")
     with pytest.raises(onnxcheck.InputError, match="Gather node 'g'"):
         onnxcheck.check(gather, {"x": np.ones(4, np.float32), "i": np.array([9])})
+
+
+def test_a_false_type_that_neither_side_loads_is_a_finding_of_check():
+    mistyped = declaring(chain(), a=(TensorProto.FLOAT, ["n", 4]), b=(TensorProto.FLOAT16, ["n", 4]))
+    assert_refused_by_the_runtime(mistyped)
+    finding = only_finding(onnxcheck.check(mistyped, FEEDS), "both")
+    assert (finding.nodes, "declares 'b' as float16" in finding.cause) == (["b"], True)
+
+
+def test_a_false_shape_that_the_runtime_lets_pass():
+    def shaped(shape):
+        return declaring(chain(), b=(TensorProto.FLOAT, shape))
+
+    with pytest.raises(onnx.shape_inference.InferenceError):
+        onnx.checker.check_model(shaped(["n", 5]), full_check=True)
+    finding = only_finding(onnxcheck.compare(chain(), shaped(["n", 5]), FEEDS))
+    assert (finding.nodes, finding.cause) == (
+        ["b"],
+        "the model declares 'b' as float[n,5], but it is float[3,4]",
+    )
+
+    only_for_one_batch = onnxcheck.compare(chain(), shaped([1, 4]), FEEDS)
+    assert only_for_one_batch.verdict == "pass"
+    assert [note.nodes for note in only_for_one_batch.notes if note.kind == "declaration"] == [["b"]]
+    inherited = onnxcheck.compare(shaped(["n", 5]), shaped(["n", 5]), FEEDS)
+    assert (inherited.verdict, inherited.notes) == ("pass", [])
+
+
+def test_a_break_in_a_renamed_model_is_not_blamed_on_all_that_follows():
+    body = "p = Tanh (x) q = Times (p, w) r = Softmax <axis = 1> (q) s = Add (r, p) y = Neg (s)"
+    assert only_finding(onnxcheck.compare(chain(), model(SIGNATURE, body, constants=WEIGHTS))).nodes == ["b"]
+
+
+CONTROL_FLOW = """i = If <then_branch = t () => (float[4] u) { u = Abs (x) },
+                          else_branch = e () => (float[4] v) { v = Neg (x) }> (c)
+    y = Loop <body = b (int64 k, bool on, float[4] s) => (bool more, float[4] next) {
+        more = Identity (on) next = Tanh (s) }> (three, yes, i)"""
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "node"),
+    [
+        ("> (c)", "> ()", "i"),
+        ("> (c)", "> (x)", "i"),
+        ("(float[4] u) { u =", "(float[4] u, float[4] more_u) { more_u = Sin (x) u =", "i"),
+        ("v = Neg (x)", "v = Neg <k = 1> (x)", "v"),
+        ("(bool more, float[4] next)", "(bool more)", "y"),
+        ("(three, yes, i)", "(x, yes, i)", "y"),
+    ],
+)
+def test_invalid_control_flow(was, now, node):
+    original, converted = (
+        model("(float[4] x, bool c) => (float[4] y)", body, constants="int64 three = {3}, bool yes = {1}")
+        for body in (CONTROL_FLOW, CONTROL_FLOW.replace(was, now))
+    )
+    feeds = {"x": FEEDS["x"][0], "c": np.array(True)}
+    assert_refused_by_the_runtime(converted, feeds)
+    assert only_finding(onnxcheck.compare(original, converted, feeds)).nodes == [node]
+
+
+def test_a_lost_zero_point_changes_the_type_that_the_next_node_gets():
+    def quantizing(inputs):
+        body = f"q = QuantizeLinear ({inputs}) y = DequantizeLinear (q, s, zero)"
+        return model(SIGNATURE, body, constants="float s = {0.05}, int8 zero = {0}")
+
+    finding = only_finding(onnxcheck.compare(quantizing("x, s, zero"), quantizing("x, s"), FEEDS))
+    assert "gets uint8 and int8" in finding.cause

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxcheck import defaults
+from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath, claiming
 from onnxcheck.findings import Report
 from onnxcheck.jobs.settings import Progress, Settings, listed
@@ -77,6 +78,7 @@ def check(
             workers[1].optimize_ahead(Path(model).absolute())
         from onnxcheck.backends.pair import Pair
         from onnxcheck.inputs.samples import gather_samples
+        from onnxcheck.jobs.check.misdeclared import report_on_misdeclared
         from onnxcheck.jobs.check.plan import load_plain, make_plan
         from onnxcheck.jobs.check.runner import CheckRunner
         from onnxcheck.rewriter.divide import NodeSelection
@@ -85,7 +87,12 @@ def check(
         loaded = load_plain(model, settings)
         samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
         plan = make_plan(loaded, pair.candidate, regions, NodeSelection(listed(nodes), listed(ops)))
-        return CheckRunner(loaded, plan, pair, settings).run(samples, started)
+        try:
+            return CheckRunner(loaded, plan, pair, settings).run(samples, started)
+        except InputError:
+            if report := report_on_misdeclared(loaded, pair, samples, started):
+                return report
+            raise
 
 
 def rewrite(

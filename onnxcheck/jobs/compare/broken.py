@@ -10,18 +10,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import onnx_ir as ir
 from msgspec.structs import asdict
 
-from onnxcheck.align.alignment import Alignment, Site, own_names
+from onnxcheck.align.alignment import Alignment, own_names
+from onnxcheck.align.breakdown import break_of, broken_sites
 from onnxcheck.align.counterparts import Counterparts
-from onnxcheck.align.invalidity import invalid_form, invalidity
+from onnxcheck.align.invalidity import invalidity
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError
-from onnxcheck.findings import Finding, Report
+from onnxcheck.findings import Finding, Report, Symptom
 from onnxcheck.graph.defects import InvalidModel
 from onnxcheck.graph.definitions import unknown_opset
 from onnxcheck.graph.infer import infer
@@ -40,7 +40,7 @@ from onnxcheck.jobs.results import model_report
 from onnxcheck.jobs.whole_failure import Culprit, FailedRun
 from onnxcheck.judge import symptoms
 from onnxcheck.judge.judgement import Judgement
-from onnxcheck.judge.sites.failures import failed
+from onnxcheck.judge.sites.failures import failed_with
 from onnxcheck.judge.verdict import Gap
 
 _UNCONFIRMED = Judgement("unjudged", "it differs too, perhaps only because the converted model cannot run")
@@ -101,20 +101,15 @@ def one_breakdown(alignment: Alignment, judged: Sequence[JudgedSite]) -> list[Ju
     It is that of the first such site, and of others that do not follow from it. Whatever else differs may
     only seem to, since pairs are not proved without the converted model's own values.
     """
-    places = _broken_in_themselves(alignment)
-    if not places or places[0] not in (
-        each.site for each in judged
-    ):  # --fail-fast may have stopped before it
+    breaks = {site: break_of(alignment, site) for site in broken_sites(alignment)}
+    if not any(each.site in breaks for each in judged):  # --fail-fast may have stopped before them
         return list(judged)
-    first = places[0]
-    assert first.failure
-    judgement = failed(
-        alignment, first, symptoms.of_failure(replace(first.failure, kind="error"), "candidate")
-    )
 
     def settled(each: JudgedSite) -> JudgedSite:
-        if each.site in places:
-            return replace(each, judgement=replace(judgement, breaks_the_model=True))
+        if each.site.failure and each.site in breaks:
+            nodes, causes = breaks[each.site]
+            judgement = failed_with(_symptom(each.site.failure), causes)
+            return replace(each, judgement=replace(judgement, broken_at=tuple(nodes)))
         return replace(each, judgement=_UNCONFIRMED) if each.judgement.symptom else each
 
     return list(map(settled, judged))
@@ -137,34 +132,29 @@ def broken_as_a_whole(
             return None
     if culprit is None:
         return None
-    nodes = _in_original(models, alignment, culprit.node) if culprit.node else []
+    nodes = nodes_in_original(models, alignment, name_of(culprit.node)) if culprit.node else []
     return Finding(
-        **asdict(symptoms.of_failure(replace(failure, kind="error"), "candidate")),
+        **asdict(_symptom(failure)),
         nodes=nodes,
         cause=culprit.cause or "the converted model fails as a whole",
         remarks=converted_names_remark([name_of(culprit.node)], nodes) if culprit.node else [],
     )
 
 
-def _is_broken(site: Site) -> bool:
-    return site.failure is not None and (site.failure.kind == "error" or _has_an_invalid_form(site))
+def nodes_in_original(models: tuple[Loaded, Loaded], alignment: Alignment, name: str) -> list[str]:
+    """Returns the original's nodes in the site of the converted node `name`, or if it is in none, its counterpart."""
+    for site in alignment.sites.values():
+        if name in own_names(site.converted) and site.node_names:
+            return site.node_names
+    graph = outline(models[1].model).graph
+    [proto] = (each for inner in graphs_in(graph) for each in inner.node if each.name == name)
+    found = Counterparts(models[0], graph).of_node(proto)
+    return [name_of(found)] if found else []
 
 
-def _has_an_invalid_form(site: Site) -> bool:
-    failure, region = site.failure, site.converted
-    return failure is not None and any(invalid_form(node, region.opsets, failure) for node in region.nodes)
-
-
-def _broken_in_themselves(alignment: Alignment) -> list[Site]:
-    """Returns the sites that cannot run, except those that may only have been given a wrong type or shape."""
-    tainted, found = set[ir.Value](), []
-    for value, site in alignment.sites.items():
-        follows = not tainted.isdisjoint(site.converted.inputs)
-        if follows or _is_broken(site):
-            tainted.add(value)
-        if _is_broken(site) and (not follows or _has_an_invalid_form(site)):
-            found.append(site)
-    return found
+def _symptom(failure: Failure) -> Symptom:
+    """Returns the symptom of a model that is at fault itself, even if the runtime calls that unsupported."""
+    return symptoms.of_failure(replace(failure, kind="error"), "candidate")
 
 
 def _invalid_part(original: Loaded, run: FailedRun, failure: Failure) -> Culprit | None:
@@ -181,14 +171,3 @@ def _invalid_part(original: Loaded, run: FailedRun, failure: Failure) -> Culprit
     if named and named.node and (cause := invalidity(named.node, model.opset_imports, failure)):
         return Culprit(named.node, cause, True)
     return None
-
-
-def _in_original(models: tuple[Loaded, Loaded], alignment: Alignment, node: ir.Node) -> list[str]:
-    """Returns the original's nodes in the site of a converted node, or if it is in none, its counterpart."""
-    for site in alignment.sites.values():
-        if node.name in own_names(site.converted) and site.node_names:
-            return site.node_names
-    graph = outline(models[1].model).graph
-    [proto] = (each for inner in graphs_in(graph) for each in inner.node if each.name == node.name)
-    found = Counterparts(models[0], graph).of_node(proto)
-    return [name_of(found)] if found else []

@@ -188,7 +188,7 @@ class SiteResults:
         """Adds a site's finding, as a further place of an earlier one if the same ops changed in the same way."""
         ops = () if judgement.of_the_backend else finding.op_types
         alike = finding.kind, *ops, finding.cause or tuple(finding.nodes)
-        key = "cannot run" if judgement.breaks_the_model else alike
+        key = "cannot run" if judgement.broken_at else alike
         first = self._findings.setdefault(key, finding)
         if finding.nodes not in first.places:
             nodes = list(dict.fromkeys(first.nodes + finding.nodes))
@@ -212,6 +212,8 @@ def converted_names_remark(converted: Sequence[str], original: Sequence[str]) ->
 
 def _culprits(alignment: Alignment, judged: JudgedSite) -> list[str]:
     """Returns the nodes to blame for a site. A dropped one is in the site of each of its readers."""
+    if judged.judgement.broken_at:
+        return list(judged.judgement.broken_at)
     lost = [] if judged.judgement.in_a_constant else dropped(alignment, judged.site)
     return list(dict.fromkeys(filter(None, map(own_name, lost)))) or judged.site.node_names
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.breakdown import broken_sites
 from onnxcheck.align.trace import Trace
 from onnxcheck.backends.pair import Pair
 from onnxcheck.jobs.compare.impact import ImpactMeter
@@ -62,6 +63,8 @@ def judge_sites(aligned: AlignedSample, pair: Pair, judge: SiteJudge, settings: 
     lossy = [site for site in measurable if site not in wrong and _adds_error(alignment, site)]
     lossy.sort(key=lambda site: -site.error)
     ranked, unranked = lossy[: thresholds.MAX_RANKED_SITES], set(lossy[thresholds.MAX_RANKED_SITES :])
+    if broken_sites(alignment):  # a model that cannot run has no outputs to measure them at
+        wrong, ranked, unranked = set(), [], set()
     meter = ImpactMeter(alignment, aligned.meter, pair, partial(settings.tell, "impacts"))
     impacts = meter.of_errors([*(site for site in measurable if site in wrong), *ranked])
     of_zero_signs = meter.of_zero_signs([site for site in measurable if judgements[site].zero_sign])

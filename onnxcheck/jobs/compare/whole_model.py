@@ -20,6 +20,7 @@ from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of, subgraphs
 from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.broken import broken_as_a_whole
+from onnxcheck.jobs.compare.declarations import judge_declarations
 from onnxcheck.jobs.compare.goal import OutputMeter
 from onnxcheck.jobs.compare.reason import origin_of_special_values
 from onnxcheck.jobs.compare.replay import Replayer
@@ -79,6 +80,10 @@ class WholeModelStage:
         is_narrowed = any(each.site.narrowed for each in self.judged)
         if result.errors and is_narrowed and runs_as_written(self.pair.candidate):
             self._add_deployed(result, sample, judge=judge and not result.findings)
+        if judge and not result.findings:
+            told = judge_declarations((self.original, self.converted), self.aligned.alignment, sample)
+            result.findings += [told] if isinstance(told, Finding) else []
+            result.notes += (told,) if isinstance(told, Note) else ()
         return result
 
     @cached_property
