@@ -42,6 +42,7 @@ def names_in(message: str) -> list[str]:
     """Returns what a message quotes or brackets, and so may be the name of a node or a tensor. Nodes come first."""
     patterns = (
         r"Name:'(.*?)'",
+        r"Name: (\S+) OpType",
         r"[Nn]ode:? ?\((.*?)\)",
         r"node[ _]name: ([^\s,)]+)",
         r"'(.*?)'",

@@ -79,13 +79,16 @@ def inferred(model: ir.Model) -> dict[str, Declaration]:
 
 
 def axis_sizes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """Returns the sizes that inputs of these shapes give to a graph's named axes."""
-    sizes: dict[str, int] = {}
-    for value in graph.inputs:
-        for dim, size in zip(value.shape or (), shapes.get(name_of(value), ()), strict=False):
-            if not isinstance(dim, int) and dim.value:
-                sizes.setdefault(dim.value, size)
-    return sizes
+    """Returns the sizes that inputs of these shapes give to a graph's named axes, where they agree."""
+    return {axis: min(sizes) for axis, sizes in _sizes_given(graph, shapes).items() if len(sizes) == 1}
+
+
+def clashing_axis(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> str:
+    """Says so if inputs of these shapes give one named axis several sizes, and otherwise returns ""."""
+    for axis, sizes in _sizes_given(graph, shapes).items():
+        if len(sizes) > 1:
+            return f"the model's inputs share the axis {axis}, and give it the sizes {sorted(sizes)}"
+    return ""
 
 
 def falsehood(name: str, declared: Declaration, truth: Declaration, sizes: Mapping[str, int]) -> str:
@@ -93,3 +96,12 @@ def falsehood(name: str, declared: Declaration, truth: Declaration, sizes: Mappi
     axes = dict.fromkeys(dim.value or "" for dim in declared.shape or () if not isinstance(dim, int))
     where = ", ".join(f"{axis} = {sizes[axis]}" for axis in axes if axis in sizes)
     return f"the model declares {name!r} as {declared}{where and f' with {where}'}, but it is {truth}"
+
+
+def _sizes_given(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, set[int]]:
+    sizes: dict[str, set[int]] = {}
+    for value in graph.inputs:
+        for dim, size in zip(value.shape or (), shapes.get(name_of(value), ()), strict=False):
+            if not isinstance(dim, int) and dim.value:
+                sizes.setdefault(dim.value, set()).add(size)
+    return sizes

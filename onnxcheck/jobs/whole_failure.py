@@ -5,7 +5,7 @@ experiment: the model runs without the declarations, and fails again once that o
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.declarations import (
     Declaration,
     axis_sizes,
+    clashing_axis,
     declaring,
     falsehood,
     inferred,
@@ -39,26 +40,38 @@ class Culprit(NamedTuple):
 
 @dataclass(frozen=True)
 class FailedRun:
-    """A model that a worker cannot run on one sample. The last three fields are as in `UncutModel`."""
+    """A model that a worker cannot run on one sample, or whose outputs `is_right` then denies.
+
+    `feeds`, `recorded` and `fed` are as in `UncutModel`.
+    """
 
     loaded: Loaded
     worker: Worker
     feeds: Mapping[str, Value]
     recorded: Mapping[str, Value]
     fed: Sequence[ir.Node]
+    is_right: Callable[[Outputs], bool] = lambda outputs: True
 
     def culprit(self) -> Culprit | None:
         """Returns the node with a declaration that makes the model fail, or else the one that the error names."""
-        return self.misdeclared() or self.named_by_the_error()
+        if culprit := self.misdeclared(only_false=False):
+            return culprit
+        culprit = self.named_by_the_error()
+        return culprit and culprit._replace(cause=clashing_axis(self.loaded.model.graph, self._shapes))
 
-    def misdeclared(self) -> Culprit | None:
-        """Returns the node whose result is declared such that the model fails, if there is one."""
+    def misdeclared(self, *, only_false: bool = True) -> Culprit | None:
+        """Returns the node whose result is declared such that the model fails, if there is one.
+
+        With `only_false`, the declaration must be known to be false. A true one can switch a faulty fusion on.
+        """
         declared = self.loaded.declared
         harmless = next(filter(self._runs, self._fewer_declarations()), None)
         if harmless is None:
             return None
         truths = self._truths(harmless)
         false = {name for name, each in declared.items() if each.contradicts(truths[name], self._sizes)}
+        if only_false and not false:
+            return None
         # Two declarations can clash, so those that are known to be false come back last.
         order = sorted(declared, key=false.__contains__)
 
@@ -74,7 +87,7 @@ class FailedRun:
                 self._maker(name), falsehood(name, declared[name], truths[name], self._sizes), True
             )
         cause = f"the model declares {name!r} as {declared[name]}, and runs without that"
-        return Culprit(self._maker(name), cause)
+        return None if only_false else Culprit(self._maker(name), cause)
 
     def as_given(self) -> Outcome:
         """Runs the model as it is."""
@@ -96,9 +109,12 @@ class FailedRun:
         return inferred(self.loaded.model)
 
     @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: data.shape for name, data in self.feeds.items() if isinstance(data, np.ndarray)}
+
+    @cached_property
     def _sizes(self) -> dict[str, int]:
-        shapes = {name: data.shape for name, data in self.feeds.items() if isinstance(data, np.ndarray)}
-        return axis_sizes(self.loaded.model.graph, shapes)
+        return axis_sizes(self.loaded.model.graph, self._shapes)
 
     def named_by_the_error(self) -> Culprit | None:
         """Runs our copy of the model, in which every node has a name, and reads the error."""
@@ -160,7 +176,8 @@ class FailedRun:
         raise KeyError(tensor)
 
     def _runs(self, declarations: Mapping[str, Declaration]) -> bool:
-        return isinstance(self._run(declaring(self.loaded.model, declarations)), Outputs)
+        outcome = self._run(declaring(self.loaded.model, declarations))
+        return isinstance(outcome, Outputs) and self.is_right(outcome)
 
     def _run(self, copy: ir.Model | None) -> Outcome:
         """Runs a copy of the model, or with None the model as it was given."""

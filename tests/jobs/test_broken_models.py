@@ -376,3 +376,26 @@ def test_a_lost_zero_point_changes_the_type_that_the_next_node_gets():
 
     finding = only_finding(onnxcheck.compare(quantizing("x, s, zero"), quantizing("x, s"), FEEDS))
     assert "gets uint8 and int8" in finding.cause
+
+
+@pytest.mark.parametrize(
+    ("use", "kind"),
+    [("y = Reshape (x, s)", "error"), ("t = ReduceSum (s) f = Cast <to = 1> (t) y = Div (a, f)", "value")],
+)
+def test_a_false_size_that_the_optimiser_folds(use, kind):
+    stale = declaring(model(SIGNATURE, f"a = Tanh (x) s = Shape (a) {use}"), a=(TensorProto.FLOAT, [1, 4]))
+    finding = only_finding(onnxcheck.check(stale, FEEDS))
+    assert (finding.kind, finding.nodes) == (kind, ["a"])
+    assert finding.cause == "the model declares 'a' as float[1,4], but it is float[3,4]"
+    assert onnxcheck.check(stale, {"x": FEEDS["x"][:1]}).verdict == "pass"
+
+
+def test_inputs_that_share_an_axis_only_by_name():
+    body = """a = Tanh (x) b = Neg (a) c = Abs (b) r = ReduceSum (c) d = Add (z, r)
+        e = Exp (z) f = Neg (e) g = Abs (f) y = Concat <axis = 0> (d, g, c)"""
+    shared = model("(float[n, 4] x, float[n, 4] z) => (float[k, 4] y)", body)
+    feeds = {**FEEDS, "z": FEEDS["x"][:2]}
+    assert_refused_by_the_runtime(shared, feeds)
+    finding = only_finding(onnxcheck.check(shared, feeds), "both")
+    assert len(finding.nodes) == 1
+    assert "share the axis n" in finding.cause

@@ -28,7 +28,7 @@ def report_on_misdeclared(
     if not (isinstance(failure, Failure) and failure.kind == "error"):
         return None
     culprit = on_reference.misdeclared()
-    if not (culprit and culprit.node and culprit.is_proved):
+    if not (culprit and culprit.node):
         return None
     names = [name_of(culprit.node)]
     symptom = symptoms.of_failure(

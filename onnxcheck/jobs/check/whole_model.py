@@ -8,7 +8,7 @@ from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.placement import fell_back
 from onnxcheck.backends.worker import Job
-from onnxcheck.findings import Note
+from onnxcheck.findings import Note, Symptom
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import Region
 from onnxcheck.jobs.check.host import Host
@@ -19,7 +19,7 @@ from onnxcheck.jobs.check.zero_signs import zero_sign_suspect
 from onnxcheck.jobs.results import EndToEnd
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.uncut_model import UncutModel
-from onnxcheck.jobs.whole_failure import FailedRun
+from onnxcheck.jobs.whole_failure import Culprit, FailedRun
 from onnxcheck.judge import symptoms
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.verdict import Gap
@@ -105,7 +105,10 @@ class WholeModelStage:
         result.notes += judgement.notes
         result.gap = gap_left_by(judgement)
         if judgement.symptom:
-            result.suspects.append(model.suspect(judgement, run.sample.feeds, run.recorded(), run.number))
+            suspect = self._misled(model, run, judgement.symptom) if isinstance(outcome, Outputs) else None
+            result.suspects.append(
+                suspect or model.suspect(judgement, run.sample.feeds, run.recorded(), run.number)
+            )
         if judgement.status != "pass" or isinstance(outcome, Failure):
             return False
         everything = Region.carve(list(model.model.graph.all_nodes()), [], model.model.opset_imports)
@@ -121,12 +124,24 @@ class WholeModelStage:
         failed = FailedRun(self.loaded, self.pair.candidate, run.sample.feeds, run.recorded(), model.fed)
         on_both_sides = judgement.status == "refused"
         culprit = failed.culprit() if on_both_sides else failed.misdeclared()
-        if not (culprit and culprit.node and (on_both_sides or culprit.is_proved)):
-            return None
-        region = Region.carve([culprit.node], culprit.node.outputs, model.model.opset_imports)
-        symptom = symptoms.of_failure(failure, "both" if on_both_sides else "candidate")
-        cause = culprit.cause or "the nodes run apart, but not together"
-        return Suspect(region, None, symptom, run.number, cause=cause)
+        return _suspect(
+            model, run, culprit, symptoms.of_failure(failure, "both" if on_both_sides else "candidate")
+        )
+
+    def _misled(self, model: UncutModel, run: SampleRun, symptom: Symptom) -> Suspect | None:
+        """Returns the node whose false declaration makes the candidate's outputs wrong, if there is one."""
+        assert run.outputs is not None
+        expected = dict(zip(model.output_names, run.outputs, strict=True))
+        accepted = [gap for gaps in run.differences.values() for gap in gaps]
+
+        def is_right(outcome: Outputs) -> bool:
+            actual = dict(zip(model.output_names, outcome.values, strict=True))
+            return are_within_rounding(expected, actual, self.policy, accepted)
+
+        wrong = FailedRun(
+            self.loaded, self.pair.candidate, run.sample.feeds, run.recorded(), model.fed, is_right
+        )
+        return _suspect(model, run, wrong.misdeclared(), symptom)
 
     def _follows_from_known(self, failure: Failure) -> bool:
         """Tells whether a region's fault explains a failure. A wrong value can make a later node reject it."""
@@ -154,3 +169,13 @@ class WholeModelStage:
         for_oracle = None if has_faults else model.as_region(run.sample.feeds, run.recorded())
         whole = WholeRun(self.pair, job, outcome, model.output_names, for_oracle)
         return judge_whole_model(whole, Parts(expected, replayer, accepted, differ=has_faults), self.policy)
+
+
+def _suspect(model: UncutModel, run: SampleRun, culprit: Culprit | None, symptom: Symptom) -> Suspect | None:
+    """Returns the suspect for a node that is to blame only within the whole model, and so is not shrunk."""
+    if culprit is None or culprit.node is None:
+        return None
+    region = Region.carve([culprit.node], culprit.node.outputs, model.model.opset_imports)
+    return Suspect(
+        region, None, symptom, run.number, cause=culprit.cause or "the nodes run apart, but not together"
+    )
