@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxcheck import defaults
+from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath, claiming
 from onnxcheck.findings import Report
 from onnxcheck.jobs.settings import Progress, Settings, listed
@@ -81,8 +82,10 @@ def check(
             workers[1].optimize_ahead(Path(model).absolute())
         from onnxcheck.backends.pair import Pair
         from onnxcheck.inputs.samples import gather_samples
+        from onnxcheck.jobs.check.misdeclared import report_on_misdeclared
         from onnxcheck.jobs.check.plan import load_plain, make_plan
         from onnxcheck.jobs.check.runner import CheckRunner
+        from onnxcheck.jobs.witnesses import add_witnesses
         from onnxcheck.rewriter.divide import NodeSelection
         from onnxcheck.search.space import InputSpace
 
@@ -91,7 +94,13 @@ def check(
         samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
         plan = make_plan(loaded, pair.candidate, regions, NodeSelection(listed(nodes), listed(ops)))
         space = InputSpace(loaded.model, dims or {}, shapes or {}, seed)
-        return CheckRunner(loaded, plan, pair, settings).run(samples, space, started)
+        try:
+            return CheckRunner(loaded, plan, pair, settings).run(samples, space, started)
+        except InputError:
+            if report := report_on_misdeclared(loaded, pair, samples, started):
+                add_witnesses(report, samples, settings)
+                return report
+            raise
 
 
 def rewrite(

@@ -69,6 +69,7 @@ class CheckSearch(SearchStage):
             return checker.visit(run, step, inputs)
 
         try:
+            checker.visit_feeds(run, self._host.plan.model)
             run.outputs = self._host.run(trial.feeds, visit, self._pair.interrupt)
         except (Refused, HostError):  # the reference took the whole model, but these inputs are not valid
             return False
