@@ -68,7 +68,22 @@ def unsigned_zero(add, y, size):
     return add("Where", add("Equal", y, np.float32(0)), add("Abs", y), y)
 
 
-DAMAGE = {x.__name__: x for x in (scale, element, peak, float16, truncate, nan, shape, unsigned_zero)}
+def beyond(add, y, size):
+    """Doubles the elements whose magnitude is above `size`."""
+    return add(
+        "Where", add("Greater", add("Abs", y), add("CastLike", np.float64(size), y)), add("Add", y, y), y
+    )
+
+
+def lone(add, y, size):
+    """Doubles a result whose first axis has the length `size`."""
+    rows = add("Gather", add("Shape", y), np.array(0))
+    return add("Where", add("Equal", rows, np.array(int(size))), add("Add", y, y), y)
+
+
+DAMAGE = {
+    x.__name__: x for x in (scale, element, peak, float16, truncate, nan, shape, unsigned_zero, beyond, lone)
+}
 
 
 def cancelling(add, x):
