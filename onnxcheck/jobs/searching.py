@@ -129,8 +129,12 @@ class SearchStage(ABC):
         if search.splits.left_out:
             self._ledger.leave_out(Gap(f"{count(search.splits.left_out, 'split')} of the trees"))
         for (type_name, _), (trial, nodes) in self._out_of_range.items():
-            when = f"at about {float(f'{trial.scale:.2g}'):,g} times the scale of the inputs"
+            when = f"at about {_rounded(trial.scale)} times the scale of the inputs"
             when = when if trial.excess >= 2 else f"with {trial.description}"
             self._ledger.note(
                 Note(kind="range", message=f"values leave the range of {type_name} {when}"), nodes
             )
+
+
+def _rounded(scale: float) -> str:
+    return f"{scale:,.0f}" if scale >= 10 else f"{scale:.2g}"

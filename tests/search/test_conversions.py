@@ -99,7 +99,8 @@ def test_a_seed_repeats_the_search():
 
 def test_a_second_fault_in_another_branch_is_found_too():
     def both(first, second):
-        branches = f"t () => (float[4,8] a) {{ a = {first}(x) }}, else_branch = e () => (float[4,8] b) {{ b = {second}(x) }}"
+        branches = f"""t () => (float[4,8] a) {{ a = {first}(x) }},
+            else_branch = e () => (float[4,8] b) {{ b = {second}(x) }}"""
         return model("(float[4,8] x, bool c) => (float[4,8] y)", f"y = If(c) <then_branch = {branches}>")
 
     report = compare(both("Sin", "Exp"), both("Cos", "Abs"))

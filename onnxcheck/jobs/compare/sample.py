@@ -13,12 +13,14 @@ from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Twin
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.detours import Detours
+from onnxcheck.align.pairing import Pairing
 from onnxcheck.align.recording import record
 from onnxcheck.align.refine import Referee, align
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.trace import Trace
 from onnxcheck.align.views import View, can_hold, grid_of, layouts
+from onnxcheck.align.walk import Walk
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.worker import Worker
@@ -73,6 +75,7 @@ class Aligner:
     pair: Pair
     store: Store
     referee: Referee
+    pairing: Pairing | None = None  # the pairs to keep to, in place of a search for them
 
     def align(self, sample: Sample, goal: Goal) -> AlignedSample:
         """Aligns the models on one sample.
@@ -115,6 +118,9 @@ class Aligner:
             view = _output_view(original[original.outputs[name]], converted, value, moved=moved)
             outputs[name] = ConvertedOutput(converted_name, value, view)
             fixed[value] = Twin(original.outputs[name], view)
+        if self.pairing:
+            guidance = self.pairing.guidance(original, converted, fixed)
+            return Walk.through(original, converted, guidance).alignment, outputs
         return align(original, converted, fixed, self.referee), outputs
 
 

@@ -3,14 +3,16 @@
 Errors, impacts and --max-error stay those of the job's own samples, since searched ones are not typical.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from onnxcheck.align.alignment import Site
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
+from onnxcheck.align.pairing import Pairing
 from onnxcheck.align.signature import Rejected, Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.views import Layout, View
@@ -58,6 +60,18 @@ class Comparison:
     races: RaceSearch
 
 
+@dataclass(frozen=True)
+class _Seen:
+    """What the sites of one searched sample have shown, apart from all other samples."""
+
+    aligned: AlignedSample
+    judged: list[JudgedSite]
+    with_impacts: Callable[[], list[JudgedSite]]  # judges again, and measures those of sound sites too
+    out_of_range: dict[Site, str]  # with the type whose range excuses each
+    ledger: Ledger
+    results: SiteResults
+
+
 class CompareSearch(SearchStage):
     """The search of one `compare`. What it finds joins `results`."""
 
@@ -74,6 +88,7 @@ class CompareSearch(SearchStage):
         self._comparison, self._results = comparison, results
         self._unexercised = Unexercised(comparison.models[0].model, comparison.models[1].model, coverage)
         self._outputs: Mapping[str, ConvertedOutput] = {}
+        self._pairing: Pairing | None = None
         self._halved: dict[
             str, list[str]
         ] = {}  # the original's tensors that are now float16, with their sites
@@ -81,6 +96,7 @@ class CompareSearch(SearchStage):
     def add_sample(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> None:
         """Takes what one of the job's own samples has exercised."""
         self._outputs = self._outputs or aligned.outputs
+        self._pairing = self._pairing or Pairing.of(aligned.alignment)
         self._unexercised.add_sample(aligned.alignment, judged)
         for site in (each.site for each in judged if each.site.narrowed.name == "float16"):
             self._halved[own_name(site.original.outputs[0])] = site.node_names
@@ -128,53 +144,70 @@ class CompareSearch(SearchStage):
         return {name: _decoded(results[x.name], x.view) for name, x in self._outputs.items()}
 
     def _judge(self, trial: Trial, number: int, met: Sequence[Aim]) -> bool:
-        comparison, out_of_range = self._comparison, list[tuple[str, Site]]()
-        ledger = Ledger(comparison.models[0])
-        results, judge = SiteResults(comparison.models[0], ledger), SiteJudge(comparison.policy)
-        with Store() as store:
-            aligner = Aligner(
-                comparison.models, comparison.signature, comparison.pair, store, judge.same_function
-            )
-            try:
-                aligned = aligner.align(self.samples[number], comparison.goal)
-            except InputError:  # the reference took the whole model, but not each of its nodes
-                return False
+        """Judges the sample with the first one's pairs, and if a site then fails, with pairs of its own.
 
-            def excused(site: Site, judgement: Judgement) -> Judgement:
-                type_name = range_left_by_site(aligned.alignment, site, judgement, judge.policy, trial.strain)
-                out_of_range.extend([(type_name, site)] if type_name else [])
-                return _OUT_OF_RANGE if type_name else judgement
-
-            judged = judge_sites(aligned, comparison.pair, judge, self._settings, excused, ranks=False)
-            judged = one_breakdown(aligned.alignment, judged)
-            results.add_sample(aligned.alignment, judged, number)
-            if not (results.findings() or self.has_findings()):
-                findings = self._of_whole_models(aligned, judged, trial, number)
-                if any(x.kind == "special" for x in findings):  # it takes the impacts to tell where it begins
-                    judged = judge_sites(aligned, comparison.pair, judge, self._settings, excused)
-                    findings = self._of_whole_models(aligned, judged, trial, number)
-                for finding in findings:
-                    results.add_finding(finding)
-            self._unexercised.add_sample(aligned.alignment, judged)
-        findings = [x for x in results.findings() if self._is_news(x, met)]
+        Either alignment proves the conversion right if all its sites pass, so a fault must show in both.
+        """
+        for pairing in (self._pairing, None):
+            with Store() as store:
+                try:
+                    seen = self._look_at(trial, number, store, pairing)
+                except InputError:  # the reference took the whole model, but not each of its nodes
+                    return False
+                if pairing and any(self._is_news(x, met) for x in seen.results.findings()):
+                    continue
+                if not (seen.results.findings() or self.has_findings()):
+                    self._add_whole_models(seen, trial, number)
+                self._unexercised.add_sample(seen.aligned.alignment, seen.judged)
+                break
+        findings = [x for x in seen.results.findings() if self._is_news(x, met)]
         self._results.adopt(findings)
-        self._ledger.adopt(ledger)
-        if out_of_range and not findings:
-            type_name, site = out_of_range[0]
+        self._ledger.adopt(seen.ledger)
+        if seen.out_of_range and not findings:
+            site, type_name = next(iter(seen.out_of_range.items()))
             self._left_range(type_name, trial, site.node_names)
-        return bool(findings or out_of_range)
+        return bool(findings or seen.out_of_range)
+
+    def _look_at(self, trial: Trial, number: int, store: Store, pairing: Pairing | None) -> _Seen:
+        comparison, judge = self._comparison, SiteJudge(self._comparison.policy)
+        models, pair = comparison.models, comparison.pair
+        aligner = Aligner(models, comparison.signature, pair, store, judge.same_function, pairing)
+        aligned = aligner.align(self.samples[number], comparison.goal)
+        out_of_range: dict[Site, str] = {}
+
+        def excused(site: Site, judgement: Judgement) -> Judgement:
+            if type_name := range_left_by_site(
+                aligned.alignment, site, judgement, judge.policy, trial.strain
+            ):
+                out_of_range[site] = type_name
+            return _OUT_OF_RANGE if type_name else judgement
+
+        judging = partial(judge_sites, aligned, pair, judge, self._settings, excused)
+        judged = one_breakdown(aligned.alignment, judging(ranks=False))
+        ledger = Ledger(models[0])
+        results = SiteResults(models[0], ledger)
+        results.add_sample(aligned.alignment, judged, number)
+        return _Seen(aligned, judged, judging, out_of_range, ledger, results)
+
+    def _add_whole_models(self, seen: _Seen, trial: Trial, number: int) -> None:
+        findings = self._of_whole_models(seen.aligned, seen.judged, trial, number)
+        if any(x.kind == "special" for x in findings):  # it takes the impacts to tell where a NaN begins
+            findings = self._of_whole_models(seen.aligned, seen.with_impacts(), trial, number)
+        for finding in findings:
+            seen.results.add_finding(finding)
 
     def _of_whole_models(
         self, aligned: AlignedSample, judged: Sequence[JudgedSite], trial: Trial, number: int
     ) -> list[Finding]:
         comparison = self._comparison
+        settings = replace(self._settings, reproducers=None)  # none for a finding that may not stand
         stage = WholeModelStage(
             *comparison.models,
             aligned,
             judged,
             comparison.pair,
             comparison.policy,
-            self._settings,
+            settings,
             comparison.races,
         )
         findings = stage.run(number, judge=True, deployed=False).findings
