@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import cli, model, reproduce
+from helpers import DATA, cli, model, reproduce
 
 import onnxcheck
 from onnxcheck.testing import assert_same_model
@@ -175,3 +175,14 @@ def test_an_anonymous_reproducer_has_no_witness_and_says_so(tmp_path):
     ).findings
     assert "inputs.npz" not in files(finding)
     assert "leaves out the witness" in finding.remarks[-1]
+
+
+def test_a_stored_reproducer_of_a_conversion_still_runs_and_its_witness_opens():
+    folder = DATA / "formats" / "reproducer-1-conversion"
+    assert "FAULT" in reproduce(folder).stderr
+    original, converted = (
+        model("(seq(float[2]) x) => (float[6] y)", f"a = ConcatFromSequence <axis = 0> (x) y = {op} (a)")
+        for op in ("Abs", "Neg")
+    )
+    report = onnxcheck.compare(original, converted, folder / "inputs.npz")
+    assert (report.generated, [finding.nodes for finding in report.findings]) == ([], [["y"]])
