@@ -66,14 +66,6 @@ class Signature:
                 raise self._lacking(value, originals)
         return {name: _view(feeds[name], originals[name], value) for name, value in given.items()}
 
-    def takes(self, feeds: Mapping[str, Value]) -> bool:
-        """Tells whether the converted model's inputs allow this sample of the original's."""
-        try:
-            self.views(feeds)
-        except Rejected:
-            return False
-        return True
-
     def _lacking(self, value: ir.Value, originals: Mapping[str, ir.Value]) -> Rejected:
         """Returns the rejection for an input that gets no value. It may be one that was renamed and changed."""
         left = [x for name, x in originals.items() if name not in self.inputs and not x.is_initializer()]
