@@ -57,11 +57,10 @@ def guessing_shows(model, mutant, x):
         scale, offset = 10 ** rng.uniform(-3, 2), rng.choice([-1, 0, 1]) * 10 ** rng.uniform(-1, 2)
         feeds = {"x": (scale * rng.standard_normal(x.shape) + offset).astype(x.dtype)}
         right, got = (run(feeds) for run in runs)
-        if all(np.isfinite(each).all() for each in right):
-            if not all(
-                np.allclose(a, b, 1e-2, 1e-3 * np.abs(b).max()) for a, b in zip(got, right, strict=True)
-            ):
-                return True
+        if all(np.isfinite(each).all() for each in right) and not all(
+            np.allclose(a, b, 1e-2, 1e-3 * np.abs(b).max()) for a, b in zip(got, right, strict=True)
+        ):
+            return True
     return False
 
 

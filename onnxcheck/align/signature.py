@@ -1,6 +1,6 @@
 """Pairs the inputs and outputs of the converted model with those of the original."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -85,16 +85,26 @@ class Signature:
 
     def fixed_dims(self) -> dict[str, int]:
         """Returns the sizes that the converter gave to the original's named axes."""
-        sizes = {}
+        named = ((axis_name(axis), size) for _, _, axis, size in self._frozen())
+        return {name: size for name, size in named if name.isidentifier()}
+
+    def fixed_slots(self) -> dict[tuple[str, int], int]:
+        """Returns the sizes that it gave to the other free axes, by their inputs' names and their positions."""
+        frozen = self._frozen()
+        return {(name, at): size for name, at, axis, size in frozen if not axis_name(axis).isidentifier()}
+
+    def _frozen(self) -> Iterator[tuple[str, int, int | ir.SymbolicDim, int]]:
+        """Yields each free axis of an input that now has a size: the input, the position, the axis and the size."""
         for value in self.original.inputs:
             other = self.inputs.get(name_of(value))
             dims = axes_in_order_of(value, other) if other else None
-            if not (other and other.shape and dims):
+            if not (other and other.shape and value.shape and dims):
                 continue
-            for axis, size in zip(dims, other.shape, strict=True):
-                if axis_name(axis).isidentifier() and isinstance(size, int) and size > 0:
-                    sizes[axis_name(axis)] = size
-        return sizes
+            own = list(value.shape)
+            positions = _orders(list(range(len(own))))[_orders(own).index(dims)]
+            for at, size in zip(positions, other.shape, strict=True):
+                if isinstance(at, int) and not is_fixed(own[at]) and isinstance(size, int) and size > 0:
+                    yield name_of(value), at, own[at], size
 
 
 def axes_in_order_of(original: ir.Value, converted: ir.Value) -> Dims | None:

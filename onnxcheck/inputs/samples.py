@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
 
@@ -25,7 +25,7 @@ from onnxcheck.inputs.signature import (
     require_sample_within_limit,
     show,
 )
-from onnxcheck.inputs.sizes import choose_shapes
+from onnxcheck.inputs.sizes import Slot, choose_shapes
 from onnxcheck.inputs.sources import InputSource, Reader, open_sources, source_files
 
 __all__ = ["InputSource", "Sample", "Value", "gather_samples", "source_files"]
@@ -51,13 +51,20 @@ def gather_samples(
     *,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    slots: Mapping[Slot, int] | None = None,
     seed: int = 0,
 ) -> list[Sample]:
-    """At least one sample. All are validated here, so that a bad one cannot end a long run."""
+    """At least one sample. All are validated here, so that a bad one cannot end a long run.
+
+    `slots` gives sizes to single axes of the inputs that are not in `shapes`.
+    """
     if not _is_size(seed):
         raise InputError(f"--seed {seed}: must be a whole number, 0 or more")
     protect(source_files(inputs))
     signature = read_signature(model.graph)
+    for (name, position), size in (slots or {}).items():
+        if name not in (shapes or {}) and (free := signature[name].dims):
+            signature[name] = replace(signature[name], dims=(*free[:position], size, *free[position + 1 :]))
     planner = _Planner(
         model, signature, _checked_dims(dims or {}, signature), _checked_shapes(shapes or {}, signature)
     )

@@ -149,3 +149,10 @@ def halves(epsilon, limit):
 )
 def test_a_constant_that_float16_could_have_served_is_a_fault(epsilon, limit, culprits):
     assert [finding.nodes for finding in compare(*halves(epsilon, limit)).findings] == culprits
+
+
+def test_a_frozen_axis_without_a_name_keeps_its_size_beside_a_free_one():
+    original = model("(float[?,?] x) => (float[?,?] y)", "y = Tanh(x)")
+    report = compare(original, model("(float[5,?] x) => (float[5,?] y)", "y = Tanh(x)"))
+    assert report.verdict == "pass" and notes(report, "interface")
+    assert report.not_checked == ["sizes other than axis 0 of x = 5"]

@@ -86,12 +86,16 @@ def compare(
         except InvalidModel as invalid:
             samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
             report = report_on_invalid(before, label_of(converted), invalid, Pair(*workers), samples, started)
-            add_witnesses(report, samples, settings)
+            add_witnesses(report, samples, settings, goal.as_options(graph))
             return report
-        if not inputs:
-            dims = {**signature.fixed_dims(), **(dims or {})}
-            shapes = {**signature.fixed_shapes(), **(shapes or {})}
-        samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
-        pinned = {**signature.fixed_dims(), **(dims or {})}, {**signature.fixed_shapes(), **(shapes or {})}
+        pinned_dims = {**signature.fixed_dims(), **(dims or {})}
+        pinned_shapes = {**signature.fixed_shapes(), **(shapes or {})}
+        if inputs:
+            samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
+        else:  # generated inputs must suit both models
+            slots = signature.fixed_slots()
+            samples = gather_samples(
+                before.model, dims=pinned_dims, shapes=pinned_shapes, slots=slots, seed=seed
+            )
         runner = CompareRunner(before, after, signature, goal, Pair(*workers), settings)
-        return runner.run(samples, InputSpace(before.model, *pinned, seed), started)
+        return runner.run(samples, InputSpace(before.model, pinned_dims, pinned_shapes, seed), started)

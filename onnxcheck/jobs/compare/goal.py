@@ -36,6 +36,12 @@ class Goal:
             raise InputError(f"--mask: the original has no input {mask!r}; its inputs are {listed(inputs)}")
         return cls(list(outputs or known), mask, max_error)
 
+    def as_options(self, graph: ir.Graph) -> list[str]:
+        """Returns the words of a command that has this goal for the original's graph."""
+        words = ["--outputs", ",".join(self.outputs)] if len(self.outputs) < len(graph.outputs) else []
+        words += [] if self.mask is None else ["--mask", self.mask]
+        return words + ([] if self.max_error is None else ["--max-error", str(self.max_error)])
+
 
 class OutputMeter:
     """Measures outputs against the original's on one sample."""

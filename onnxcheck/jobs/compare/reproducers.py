@@ -145,17 +145,11 @@ class Reproducers:
 
     def _options(self) -> list[str]:
         """Returns the options of the command that only `compare` has."""
-        goal, signature, words = self.goal, self.signature, []
+        signature, words = self.signature, []
         for name, value in (signature.inputs | signature.outputs).items():
             if name != value.name and name not in signature.guessed:
                 words += ["--map", f"{name}={value.name}"]
-        if len(goal.outputs) < len(self.models[0].model.graph.outputs):
-            words += ["--outputs", ",".join(goal.outputs)]
-        if goal.mask is not None:
-            words += ["--mask", goal.mask]
-        if goal.max_error is not None:
-            words += ["--max-error", str(goal.max_error)]
-        return words
+        return [*words, *self.goal.as_options(self.models[0].model.graph)]
 
 
 def _needs_models(finding: Finding) -> bool:
