@@ -43,7 +43,7 @@ def hidden_mutants(seed):
             name = nodes_in(mutant)[index].name
             try:
                 change = mutate(mutant, nodes_in(mutant)[index], rng)
-                is_hidden = change and all(map(np.array_equal, right, outputs_of(mutant)(feeds)))
+                is_hidden = mutant != model and all(map(np.array_equal, right, outputs_of(mutant)(feeds)))
             except Exception:  # the mutant does not run
                 continue
             if is_hidden:
