@@ -491,6 +491,10 @@ SEARCH_GAP_FACTOR = 4.0
 # Derived: the smallest factor that the judges find in float32.
 SEARCH_MIN_GAP = 1e-5
 
+# A searched sample shows a site's fault if that moves an output by more than this many roundings of float32.
+# Derived: one rounding on each side, and as much again for what follows the site.
+WITNESS_MIN_UNITS = 4
+
 # The search starts from at most this many samples and trials that open a branch.
 # Tuned.
 SEARCH_MAX_STARTS = 12

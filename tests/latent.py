@@ -89,6 +89,40 @@ FAULTY = {
         "y",
         "int64[1] zero = {0}, int64[1] two = {2}, int64[1] limit = {@}",
     ),
+    "truncation moved, before a maximum": Case(
+        "(float[B,S,4] x) => (float[B,1,4] y)",
+        "cut = Slice(x, zero, limit, one) y = ReduceMax(cut, one)",
+        "512",
+        "256",
+        "cut",
+        SLICE.replace("77", "@"),
+    ),
+    "window widened": Case(
+        "(float[S,S] x) => (float[S,S] y)",
+        f"{SIZE} r = Range(zero, n, at) u = Unsqueeze(r, last) d = Sub(u, window) @ y = Where(near, x, fill)",
+        "g = Greater(r, d) c = LessOrEqual(r, u) near = And(g, c)",
+        "near = LessOrEqual(r, u)",
+        "near",
+        "int64 zero = {0}, int64 at = {1}, int64[1] last = {-1}, int64 window = {128}, float fill = {0}",
+    ),
+    "loop left early": Case(
+        "(float[4,8] x, int64 n) => (float[4,8] y)",
+        """y = Loop(n, yes, x) <body = step (int64 i, bool go, float[4,8] v) => (bool on, float[4,8] next) {
+        on = Less(i, most) next = Add(v, x) }>""",
+        "100",
+        "50",
+        "y",
+        "bool yes = {1}, int64 most = {@}",
+    ),
+    "ids narrowed": Case(
+        "(int64[B,S] ids) => (float[B,S] y)", "k = Cast<to = @>(ids) y = Cast<to = 1>(k)", "6", "5", "k"
+    ),
+    "remainder of a negative number": Case(
+        "(int64[8] x) => (int64[8] y)", "y = Mod<fmod = @>(x, by)", "0", "1", "y", "int64 by = {7}"
+    ),
+    "infinity replaced by another value": Case(
+        FIXED, "c = IsInf(x) y = Where(c, fill, x)", "0", "1", "y", "float fill = {@}"
+    ),
     "positions capped": Case(
         "(float[B,S] x) => (float[B,S] y)",
         f"{SIZE} r = Range(zero, n, at) p = Min(r, cap) f = Cast<to = 1>(p) y = Add(x, f)",
@@ -314,6 +348,16 @@ SOUND = {
         "c = Greater(x, high)",
         "",
         "float tenth = {0.1}, float low = {0.7}, float high = {7}",
+    ),
+    "bound lowered where a Tanh is flat": Case(
+        FIXED, "c = Min(x, top) y = Tanh(c)", "50", "30", constants="float top = {@}"
+    ),
+    "strict comparison between arms that meet": Case(
+        FIXED,
+        "c = @(x, zero) y = Where(c, x, zero)",
+        "Greater",
+        "GreaterOrEqual",
+        constants="float zero = {0}",
     ),
     "Softmax spelled out": Case(ROWS, "@", "y = Softmax(x)", SOFTMAX, "", "int64[1] last = {-1}"),
     "LogSoftmax spelled out": Case(ROWS, "@", "y = LogSoftmax(x)", "p = Softmax(x) y = Log(p)"),

@@ -13,7 +13,7 @@ are not:
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,13 +21,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck import thresholds
-from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.alignment import Alignment, Site, own_names
 from onnxcheck.align.changes import changes, settings_changed
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import CONVERTERS
 from onnxcheck.align.trace import Trace
 from onnxcheck.graph.meaning import op_of
-from onnxcheck.graph.region import Region, name_of
+from onnxcheck.graph.region import Region, name_of, subgraphs
 from onnxcheck.numerics.distance import identical
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
 from onnxcheck.numerics.precision import format_of, unit_roundoff
@@ -102,6 +102,10 @@ class DifferenceFinder:
             for site in sites
             if not (site.copied or site.failure)
         }
+        in_a_site = (
+            region for x in alignment.sites.values() for region in enumerate((x.original, x.converted))
+        )
+        aligned = {(side, name) for side, region in in_a_site for name in own_names(region)}
         # Where values are equal by chance, a node can land in the site beside that of its counterpart.
         beside = defaultdict[Site, list[Site]](list)
         for site in nodes:
@@ -118,12 +122,24 @@ class DifferenceFinder:
                 ]
                 found += self._of_edges(site, side, list(own.values()), others, strays)
                 found += self._of_idle_nodes(site, side, traces[side], own, [*others, *strays])
+                found += self._of_bodies(site, side, both, aligned)
             yield from ((site, each) for each in (*found, *_of_settings(alignment, site, both)))
 
     def described(self, alignment: Alignment, site: Site, difference: Difference) -> str:
         """Returns what changed in the site, which takes longer to tell than that something did."""
         found = [x.description for x in changes(alignment, site, is_wrong=False) if x.kind != "weight"]
         return "; ".join(found[:_SHOWN_CHANGES]) or difference.change
+
+    def _of_bodies(
+        self, site: Site, side: int, nodes: Sequence[dict[ir.Node, ir.Node]], aligned: Set[tuple[int, str]]
+    ) -> Iterator[Difference]:
+        """Yields the edges in a loop's body that are in no site of their own, as those on its counter are."""
+
+        def inner(side: int) -> list[ir.Node]:
+            bodies = (body for node in nodes[side].values() for body in subgraphs(node))
+            return [x for body in bodies for x in body.all_nodes() if (side, name_of(x)) not in aligned]
+
+        return self._of_edges(site, side, inner(side), inner(1 - side), [])
 
     def _of_edges(
         self,
@@ -205,10 +221,7 @@ def _of_settings(
 
 
 def _of_rows(site: Site, nodes: Sequence[dict[ir.Node, ir.Node]]) -> Iterator[Difference]:
-    lookups = [
-        [x for x in each.values() if x.op_type == "Gather" and not x.attributes.get_int("axis")]
-        for each in nodes
-    ]
+    lookups = [[node for node in each.values() if node.op_type == "Gather"] for each in nodes]
     if [len(each) for each in lookups] != [1, 1]:
         return
     (original,), (converted,) = lookups
@@ -217,8 +230,9 @@ def _of_rows(site: Site, nodes: Sequence[dict[ir.Node, ir.Node]]) -> Iterator[Di
         return
     if is_float_tensor(was) != is_float_tensor(now) or (is_float_tensor(was) and site.narrowed.is_quantized):
         return
-    rows = np.flatnonzero(_beyond_rounding(was, now).reshape(len(was), -1).any(axis=1))
-    if rows.size < len(was) / 2:  # else it is a rounding or a fold, and any sample has met some
+    changed = np.moveaxis(_beyond_rounding(was, now), original.attributes.get_int("axis", 0), 0)
+    rows = np.flatnonzero(changed.reshape(len(changed), -1).any(axis=1))
+    if rows.size < len(changed) / 2:  # else it is a rounding or a fold, and any sample has met some
         for row in rows[:_MOST_ROWS].tolist():
             condition = Within(name_of(indices), 0, 0, np.array(row))
             change = f"row {row} of Gather's table changed"

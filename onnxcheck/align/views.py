@@ -156,8 +156,10 @@ class View:
 
     def alters(self, data: Value) -> bool:
         """Tells whether `encode` does more to these values than to round them to a narrower float."""
-        if self.is_plain or isinstance(data, list) or not is_float(data.dtype) or not data.size:
+        if self.is_plain or not isinstance(data, np.ndarray) or not data.size:
             return False
+        if not is_float(data.dtype):  # a narrower integer wraps around
+            return is_integer(data.dtype) and not np.array_equal(self.decode(self.encode(data)), data)
         if self.grid:
             return self.holds_codes or data.min() < self.grid.range[0] or data.max() > self.grid.range[1]
         return bool(float(np.abs(data).max()) > format_of(self.converted).largest)

@@ -17,6 +17,7 @@ from onnxcheck.numerics.dtypes import pack
 
 #: More weights than this go to a file beside the model: a protobuf ends at 2 GB.
 INLINE_BYTES = 1 << 30
+_LONGEST_SHAPE = 8
 
 
 def save(model: ir.Model, path: StrPath) -> None:
@@ -91,7 +92,13 @@ def _field(number: int, parts: list[Any]) -> list[Any]:
 
 
 def fitting_shape(value: ir.Value, data: Any) -> ir.Shape | None:
-    """At least the rank: OpenVINO needs it, and in the whole model infers it where ONNX cannot."""
+    """At least the rank: OpenVINO needs it, and in the whole model infers it where ONNX cannot.
+
+    A computed shape also gets its length, without which ONNX Runtime takes the sizes of a Resize to be empty.
+    """
+    is_a_shape = isinstance(data, np.ndarray) and data.dtype == np.int64 and data.size <= _LONGEST_SHAPE
+    if is_a_shape and data.ndim == 1 and value.producer() and not (value.shape and value.shape.is_static()):
+        return ir.Shape(data.shape)
     if not isinstance(data, np.ndarray) or (value.shape is not None and fits(value, data)):
         return value.shape
     return ir.Shape([None] * data.ndim)

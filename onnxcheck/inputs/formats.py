@@ -91,9 +91,9 @@ def read_proto(path: Path, declared: Input) -> Value:
                 return None
             data = getattr(optional, field).SerializeToString()
         if declared.key_dtype is not None and declared.sequence:
-            return [_map(each, path) for each in onnx.SequenceProto.FromString(data).map_values]
+            return _value(onnx.SequenceProto.FromString(data), path)
         if declared.key_dtype is not None:
-            return _map(onnx.MapProto.FromString(data), path)
+            return _value(onnx.MapProto.FromString(data), path)
         if declared.sequence:
             sequence = onnx.SequenceProto.FromString(data)
             if sequence.elem_type != onnx.SequenceProto.TENSOR:
@@ -182,11 +182,6 @@ def _polygraphy_array(entry: object, subject: str) -> Array:
         case {"tensor": _}:
             raise InputError(f"{subject} is a PyTorch tensor, and pickle is never loaded; save NumPy arrays")
     raise InputError(f"{subject} is not an array as `polygraphy run --save-inputs` writes it")
-
-
-def _map(proto: onnx.MapProto, path: Path) -> dict[int | bytes, Array]:
-    values = [_tensor(tensor, path).reshape(()) for tensor in proto.values.tensor_values]
-    return dict(zip([*proto.keys, *proto.string_keys], values, strict=True))
 
 
 def _shape_of_bytes(size: int, declared: Input, path: Path) -> Shape:

@@ -74,7 +74,7 @@ def _draw(dtype: np.dtype[Any], shape: Shape, need: Need, rng: np.random.Generat
         return np.zeros(shape)
     if need.exact is not None:
         return np.resize(np.array(need.exact), shape)
-    if need.pattern in ("mask", "padding"):
+    if need.is_a_mask:
         return _mask(shape, rng) == (need.pattern == "mask")
     if is_integer(dtype) or dtype.kind == "b" or need.pattern != "random":
         return _integers(dtype, shape, need, rng)

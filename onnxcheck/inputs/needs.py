@@ -29,6 +29,10 @@ class Need:
     pattern: Literal["random", "mask", "padding", "lengths", "ascending", "distinct", "categories"] = "random"
     categories: tuple[Keys, ...] = ()  # for each column; one that has none is drawn as usual
 
+    @property
+    def is_a_mask(self) -> bool:
+        return self.pattern in ("mask", "padding")
+
 
 _POSITIVE = Need("positive", 0.25)
 _MASK = Need("a mask, with padding at the end", 0, 1, pattern="mask")

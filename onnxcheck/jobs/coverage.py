@@ -1,6 +1,7 @@
 """Keeps which branches the samples of a job have taken and which sizes they have had, and names the rest."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 import onnx_ir as ir
 
@@ -23,7 +24,7 @@ class Coverage:
         self.space = space
         #: The ways that no sample has taken, each with its If or Loop.
         self.untaken = {way: node for side, x in enumerate(models) for way, node in ways_in(x.model, side)}
-        self._aims = {way: aim_at_way(way, node) for way, node in self.untaken.items()}
+        self._aim_at = cache(aim_at_way)
         self._sizes: dict[str, set[int]] = {}
 
     def add_ways(self, ways: Iterable[Way]) -> None:
@@ -43,7 +44,7 @@ class Coverage:
 
     def aims(self) -> list[Aim]:
         """Returns an aim for each way that is left."""
-        return [aim for way in self.untaken if (aim := self._aims[way])]
+        return [aim for way, node in self.untaken.items() if (aim := self._aim_at(way, node))]
 
     def nodes_in(self, way: Way, node: ir.Node) -> list[str]:
         """Returns the names of the nodes that a way of this If or Loop leads to."""

@@ -48,7 +48,7 @@ class SearchStage(ABC):
         """Tells whether a fault is known."""
 
     @abstractmethod
-    def _judge(self, trial: Trial, number: int, met: Sequence[Aim]) -> bool:
+    def _judge(self, trial: Trial, number: int, met: Sequence[Aim], gap: float) -> bool:
         """Judges the sample of a trial, and returns whether it gave a finding or left a type's range."""
 
     def _conclude(self, search: Search) -> None:  # noqa: B027 (a job need not)
@@ -66,9 +66,10 @@ class SearchStage(ABC):
         def tell() -> None:
             self._settings.tell("searching, in seconds", int(time.monotonic() - started), int(budget))
 
-        with Scout(sides, started + budget, tell) as scout:
+        starts = [Trial(sample.feeds) for sample in self.samples[: thresholds.SEARCH_MAX_STARTS // 2]]
+        with Scout(sides, starts[0], started + budget, tell) as scout:
             search = Search(self, self._coverage.space, scout, tries_scales=tries_scales)
-            finished = self._finishes(search)
+            finished = self._finishes(search, starts)
         self._record(search)
         self.result = SearchResult(
             trials=scout.tried,
@@ -78,12 +79,12 @@ class SearchStage(ABC):
             seconds=seconds_since(started),
         )
 
-    def confirm(self, trial: Trial, met: Sequence[Aim]) -> bool:
+    def confirm(self, trial: Trial, met: Sequence[Aim], gap: float) -> bool:
         """Judges a trial as a further sample, and returns whether that gave a finding or a note."""
         number = len(self.samples)
         self.samples.append(trial.as_sample())
         self._trials[number] = trial
-        is_telling = self._judge(trial, number, met)
+        is_telling = self._judge(trial, number, met, gap)
         self.saw(trial)
         if self._settings.fail_fast and self.has_findings():
             raise _FailedFast
@@ -108,10 +109,9 @@ class SearchStage(ABC):
         if key not in self._out_of_range or trial.excess < self._out_of_range[key][0].excess:
             self._out_of_range[key] = trial, nodes
 
-    def _finishes(self, search: Search) -> bool:
-        starts = self.samples[: thresholds.SEARCH_MAX_STARTS // 2]
+    def _finishes(self, search: Search, starts: Sequence[Trial]) -> bool:
         try:
-            search.run([Trial(sample.feeds) for sample in starts])
+            search.run(starts)
             self._conclude(search)
         except OutOfTime:
             cause = f"--search-budget {self._settings.search_budget:g} ran out"

@@ -40,12 +40,12 @@ class Aim:
 def ways_in(model: ir.Model, side: int) -> Iterator[tuple[Way, ir.Node]]:
     """Yields each way with its node, outer ones first. A branch that constants rule out is none."""
     for node in model.graph.all_nodes():
-        if node.op_identifier() == ("", "Loop", ""):
+        if node.op_identifier() == ("", "Loop", "") and "body" in node.attributes:
             yield Way(side, name_of(node), "body"), node
-        elif node.op_identifier() == ("", "If", ""):
+        elif node.op_identifier() == ("", "If", "") and node.inputs and node.inputs[0]:
             fixed = constant_of(node.inputs[0])
             for attribute, then in (("then_branch", True), ("else_branch", False)):
-                if fixed is None or bool(fixed.all()) == then:
+                if attribute in node.attributes and (fixed is None or bool(fixed.all()) == then):
                     yield Way(side, name_of(node), attribute), node
 
 
@@ -54,7 +54,7 @@ def aim_at_way(way: Way, node: ir.Node) -> Aim | None:
     if node.op_type == "If":
         parts = [_truth(node.inputs[0], way.attribute == "then_branch")]
     else:
-        trips, going = (*node.inputs, None)[:2]
+        trips, going = (*node.inputs, None, None)[:2]
         parts = [Within(name_of(trips), low=1)] if trips and constant_of(trips) is None else []
         parts += [_truth(going, True)] if going and constant_of(going) is None else []
     return Aim(way.side, Joint(tuple(parts), every=True), way=way) if parts else None

@@ -113,10 +113,9 @@ class Approach:
     def _inputs_behind(self, aim: Aim, start: Trial) -> list[str]:
         sources, renamed = self._sources[aim.side], self._scout.sides[aim.side].names
         behind = {renamed.get(x, x) for tensor in aim.condition.tensors for x in sources.get(tensor, ())}
-        tensors = {name: data for name, data in start.feeds.items() if isinstance(data, np.ndarray)}
-        return [
-            name for name, data in tensors.items() if name in behind and data.size and data.dtype != object
-        ]
+        # A mask has trials of its own, since one of all zeros or of twos means nothing.
+        numbers = (name for name, need in self._needs(start).items() if not (need and need.is_a_mask))
+        return [x for x in numbers if x in behind and start.feeds[x].size and start.feeds[x].dtype != object]
 
     @cached_property
     def _sources(self) -> list[dict[str, frozenset[str]]]:
@@ -218,7 +217,9 @@ class Approach:
                 return None
             inputs[name] = data
         names, first = ", ".join(inputs), next(iter(inputs.values()))
-        if len(inputs) == 1 and first.size == 1:
+        if not first.any():
+            step = f"zeros in {names}"
+        elif len(inputs) == 1 and first.size == 1:
             step = f"{names} = {first.item():g}"
         elif not (knob.is_scale or is_float_tensor(first)):
             step = f"{names} {'plus' if setting > 0 else 'minus'} {abs(setting):.0f}"

@@ -41,8 +41,8 @@ class Job(Protocol):
     def has_findings(self) -> bool:
         """Tells whether a fault is known. Outputs that differ then say nothing new."""
 
-    def confirm(self, trial: Trial, met: Sequence[Aim]) -> bool:
-        """Judges a trial as a further sample, and returns whether that gave a finding or a note."""
+    def confirm(self, trial: Trial, met: Sequence[Aim], gap: float) -> bool:
+        """Judges a trial, on which the outputs are `gap` apart, and returns whether that gave a finding or a note."""
 
     def saw(self, trial: Trial) -> None:
         """Takes a trial on which the whole models agree."""
@@ -66,7 +66,7 @@ class Search:
         self._starts = list(samples)
         for start in self._starts:  # which grows on the way
             self._work_back(start, start, [aim for aim in self._open_aims() if aim.way])
-            self._try_each(chain(self._patterns.of_integers(start), self._resizer.trials(start)), start)
+            self._try_each(chain(self._patterns.of_structure(start), self._resizer.trials(start)), start)
             self._work_back(start, start, [aim for aim in self._open_aims() if not aim.way])
             self._try_each(category_trials(self._resizer, start), start)
             self._try_each(chain(self.splits.trials(start), self._patterns.of_floats(start)), start)
@@ -142,7 +142,8 @@ class Search:
 
     def _consider(self, trial: Trial, start: Trial) -> bool:
         """Hands a trial to the job if it matters, and returns whether that gave a finding or a note."""
-        if self._scout.gap(trial) is None:
+        gap = self._scout.gap(trial)
+        if gap is None:
             return False
         distances = self._scout.distances(trial, self._open_aims())
         self._note_closest(trial, distances)
@@ -153,8 +154,8 @@ class Search:
         decisive = [aim for aim in met if aim.is_decisive]
         is_suspect = not self._job.has_findings() and (trial.is_decisive or self._stands_out(trial, start))
         if decisive or is_suspect:
-            return self._job.confirm(trial, decisive)
-        if self._scout.gap(trial) != math.inf:
+            return self._job.confirm(trial, decisive, gap)
+        if gap != math.inf:
             self._job.saw(trial)
         return False
 

@@ -43,8 +43,8 @@ class Edge:
 
         `name` is that of the tensor, and `possible` its range.
         """
-        at, size = self.at.astype(np.float64), float(np.abs(self.at).max())
-        shown = f"{at.item():g}" if at.size == 1 else "its limits"
+        at, size = self.at, float(np.abs(self.at.astype(np.float64)).max())
+        shown = f"{float(at.item()):g}" if at.size == 1 else "its limits"
         if self.kind == "floor":
             return {f"has values that are all within {size:.2g} of zero": Faint(name, size)}
         if self.kind == "epsilon":
@@ -82,6 +82,8 @@ def _edges(node: ir.Node) -> Iterator[Edge]:
     rule: Hashable = node.op_type, *(get(name) for name in ("alpha", "beta", "gamma", "bias"))
     yield from (Edge(node, x, np.asarray(bend), "bend", rule) for bend in _bends(node))
     yield from (Edge(node, x, np.asarray(jump), "jump", rule) for jump in _jumps(node))
+    if node.op_type == "Mod":
+        yield Edge(node, x, np.asarray(0), "bend", ("Mod", node.attributes.get_int("fmod", 0)))
     if node.op_type == "Relu":
         yield Edge(node, x, np.asarray(0.0), "bend", "Max")
     for index, name, rule in ((1, "min", "Max"), (2, "max", "Min")) if node.op_type == "Clip" else ():
@@ -116,9 +118,9 @@ def _bends(node: ir.Node) -> list[Array | float]:
         case "Pad" if any(reader.op_type == "MaxPool" for reader in node.outputs[0].consumers()):
             filling = operand(node, 2, "value")
             return [0.0 if filling is None else filling]
-        case "Cast" if _narrows_integers(node):
+        case "Cast" if narrows_integers(node):
             target = ir.DataType(node.attributes["to"].as_int())
-            return [float(target.min), float(target.max)]
+            return [np.asarray(int(end)) for end in (target.min, target.max)]
     return []
 
 
@@ -138,9 +140,11 @@ def _jumps(node: ir.Node) -> list[float]:
     return []
 
 
-def _narrows_integers(node: ir.Node) -> bool:
+def narrows_integers(node: ir.Node) -> bool:
     """Tells whether a Cast puts integers into a type that ids and counts commonly exceed."""
-    source, target = node.inputs[0] and node.inputs[0].dtype, node.outputs[0].dtype
+    if node.op_type != "Cast" or not node.inputs[0]:
+        return False
+    source, target = node.inputs[0].dtype, node.outputs[0].dtype
     if not (source and target and source.is_integer() and target.is_integer()):
         return False
     return target.bitwidth < min(source.bitwidth, 32)

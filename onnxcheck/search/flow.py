@@ -17,7 +17,7 @@ _ELEMENT_BY_ELEMENT = _JOINING | {
 _SIZING = {
     **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop"), (0,)),
     **dict.fromkeys(
-        ("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot", "Pad", "Tile"), (1,)
+        ("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot", "Pad", "RoiAlign", "Tile"), (1,)
     ),
     **dict.fromkeys(("Range", "MelWeightMatrix"), (0, 1, 2)),
     **dict.fromkeys(("Resize", "Upsample"), (1, 2, 3)),

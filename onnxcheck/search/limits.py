@@ -12,14 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.inputs.rehearsal import Fact, Rehearsal
-from onnxcheck.search.edges import COMPARISONS
+from onnxcheck.search.edges import COMPARISONS, narrows_integers
 from onnxcheck.search.ranges import operand
 from onnxcheck.search.space import Feeds, steering_facts
 
 Facts = Callable[[ir.Value | None], Fact]
 Meeting = list[float | None]  # numbers that a node holds against each other; None is one that is not known
 
-_ELEMENTWISE = ("Clip", "Div", "Max", "Min", "Mod", *COMPARISONS)
+_ELEMENTWISE = ("Add", "Clip", "Div", "Max", "Min", "Mod", "Sub", *COMPARISONS)
 _NO_LIMIT = 1 << 30  # exporters write the largest integer for "to the end"
 _SHAPE_ELEMENTS = 8
 
@@ -65,7 +65,7 @@ def _around(size: float, step: float) -> set[int]:
 
 
 def _may_limit(node: ir.Node) -> bool:
-    if node.op_type in _ELEMENTWISE:
+    if node.op_type in _ELEMENTWISE or narrows_integers(node):
         return all(_comes_from_sizes(value) for value in node.inputs if value)
     return node.op_type in ("Gather", "Slice", "TopK", "Trilu") or bool(_windows(node))
 
@@ -97,6 +97,8 @@ def _meetings(node: ir.Node, fact: Facts) -> Iterator[Meeting]:
             yield [x.size(node.attributes.get_int("axis", 0)), max(abs(x or 0) for x in indices) + 1]
         case "TopK":
             yield [x.size(node.attributes.get_int("axis", -1)), *setting(1, "k")]
+        case "Cast":
+            yield from _elementwise([x.array, np.asarray(ir.DataType(node.attributes["to"].as_int()).max)])
         case "Trilu":
             yield [x.size(-1), *(abs(k or 0) + 1 for k in setting(1))]
         case op_type if op_type in _ELEMENTWISE:
@@ -105,14 +107,15 @@ def _meetings(node: ir.Node, fact: Facts) -> Iterator[Meeting]:
             yield [None, *_windows(node)]
 
 
+@np.errstate(invalid="ignore")
 def _elementwise(arrays: list[np.ndarray | None]) -> Iterator[Meeting]:
-    """Yields the elements of shapes side by side, and the largest of anything longer, such as positions."""
+    """Yields the largest elements, as of positions, and then those of shapes one by one. Fractions are no sizes."""
+    arrays = [x if x is None or x.dtype.kind != "f" or not (x % 1).any() else np.zeros(1) for x in arrays]
     sizes = [None if x is None or not x.size else np.abs(x.astype(np.float64)).ravel() for x in arrays]
     longest = max((x.size for x in sizes if x is not None), default=0)
-    for at in range(longest) if longest <= _SHAPE_ELEMENTS else ():
+    yield [None if x is None else float(x.max()) for x in sizes]
+    for at in range(longest) if 1 < longest <= _SHAPE_ELEMENTS else ():
         yield [None if x is None else float(x[at % x.size]) for x in sizes]
-    if longest > _SHAPE_ELEMENTS:
-        yield [None if x is None else float(x.max()) for x in sizes]
 
 
 def _windows(node: ir.Node) -> list[int]:

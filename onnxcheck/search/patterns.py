@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Set
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -68,8 +69,9 @@ class Patterns:
             start, lambda x: x * factor, f"values {factor:g} times as large", Strain.EXAGGERATED
         )
 
-    def of_integers(self, start: Trial) -> Iterator[Trial]:
-        """Yields the trials with other masks and indices."""
+    def of_structure(self, start: Trial) -> Iterator[Trial]:
+        """Yields the trials with other masks and indices, and those without an optional input."""
+        yield from self._absent(start)
         yield from self._masks(start)
         yield from self._indices(start)
 
@@ -88,6 +90,8 @@ class Patterns:
             changes += [(np.abs, "positive values", Strain.EXAGGERATED)]
         if self._has(_ROUTING_NAN):
             changes += [(self._with_missing, "missing values", Strain.DEGENERATE)]
+        if self._has(("IsInf",)):
+            yield from self._with_infinities(start)
         yield from filter(None, (self._floats(start, *change) for change in changes))
 
     def _has(self, parts: tuple[str, ...]) -> bool:
@@ -114,9 +118,22 @@ class Patterns:
         missing[(0,) * (x.ndim - 1)] = True
         return np.where(missing, math.nan, x)
 
+    def _with_infinities(self, start: Trial) -> Iterator[Trial]:
+        free = self._space.free_floats(start.feeds)
+        inputs = {name: start.feeds[name].copy() for name, need in free.items() if need is None}
+        for data in inputs.values():
+            data.flat[[0, -1]] = -math.inf, math.inf
+        if inputs and self._space.has_room_for(start.feeds | inputs, start.feeds):
+            yield start.changed(inputs, "infinite values", Strain.DEGENERATE)
+
+    def _absent(self, start: Trial) -> Iterator[Trial]:
+        for name, declared in self._space.signature.items():
+            if declared.optional and start.feeds.get(name) is not None:
+                yield start.changed({name: None}, f"no {name}")
+
     def _masks(self, start: Trial) -> Iterator[Trial]:
         needs = self._space.needs(start.feeds).items()
-        masks = {name: x.pattern == "mask" for name, x in needs if x and x.pattern in ("mask", "padding")}
+        masks = {name: x.pattern == "mask" for name, x in needs if x and x.is_a_mask}
         masks = {name: keeps for name, keeps in masks.items() if start.feeds[name].shape[-1:] > (1,)}
 
         def padded(name: str, way: int) -> Array:
@@ -126,7 +143,10 @@ class Patterns:
             return np.ascontiguousarray(kept[..., ::way] == masks[name]).astype(mask.dtype)
 
         for way, end in ((1, "end"), (-1, "start")) if masks else ():
-            yield start.changed({name: padded(name, way) for name in masks}, f"masks padded at the {end}")
+            trial = start.changed({name: padded(name, way) for name in masks}, f"masks padded at the {end}")
+            yield replace(trial, mask=next((name for name, keeps in masks.items() if keeps), None))
+        if masks:
+            yield start.changed({x: np.full_like(start.feeds[x], masks[x]) for x in masks}, "no padding")
 
     def _indices(self, start: Trial) -> Iterator[Trial]:
         if not self._has(_INDEXING):

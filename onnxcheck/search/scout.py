@@ -23,7 +23,10 @@ from onnxcheck.search.space import Feeds
 from onnxcheck.search.trial import Trial
 from onnxcheck.search.watch import Watch
 
-_LEAST_WAIT = 1.0  # seconds for one run, however little is left of the budget
+# One run may take this many times as long as the first did, with loading, and at least these seconds. A trial
+# that makes a loop endless must not use up the budget.
+_PATIENCE = 10
+_LEAST_WAIT = 3.0
 
 
 class OutOfTime(Exception):
@@ -44,12 +47,16 @@ class Side:
 class Scout(ExitStack):
     """Runs the trials of one search on two sides, of which the first is right. It raises `OutOfTime`."""
 
-    def __init__(self, sides: Sequence[Side], deadline: float, on_run: Callable[[], None]) -> None:
+    def __init__(
+        self, sides: Sequence[Side], first: Trial, deadline: float, on_run: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.sides, self._deadline, self._on_run = sides, deadline, on_run
         self.tried = self.discarded = 0
         self.takes_non_finite = False  # whether the first side's outputs may have NaN or infinities
         self._wholes = [self.enter_context(WholeModel(side.loaded)) for side in sides]
+        self._first = first
+        self._usual_seconds = 0.0
         self._watches: dict[tuple[int, bool], Watch] = {}
         self._gaps = WeakKeyDictionary[Trial, float | None]()
         self._seen = WeakKeyDictionary[Trial, None]()
@@ -57,7 +64,11 @@ class Scout(ExitStack):
     def gap(self, trial: Trial) -> float | None:
         """Returns how far apart the outputs are, or None if the first side rejects the trial."""
         if trial not in self._gaps:
+            if trial is not self._first:
+                self.gap(self._first)
+            started = time.monotonic()
             self._gaps[trial] = self._measure(trial)
+            self._usual_seconds = self._usual_seconds or time.monotonic() - started
             self.discarded += self._gaps[trial] is None
         return self._gaps[trial]
 
@@ -109,13 +120,16 @@ class Scout(ExitStack):
 
     def _start_run(self, trial: Trial, side: int) -> float:
         """Counts a trial, and returns how many timeouts its run may take."""
+        if trial.steps:  # the first sample shows what is usual
+            self.gap(self._first)
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise OutOfTime
         self.tried += bool(trial.steps) and trial not in self._seen
         self._seen[trial] = None
         self._on_run()
-        return min(max(left, _LEAST_WAIT) / self.sides[side].worker.timeout, 1)
+        wait = min(left, _PATIENCE * self._usual_seconds) if self._usual_seconds else left
+        return min(max(wait, _LEAST_WAIT) / self.sides[side].worker.timeout, 1)
 
 
 def _is_finite(values: Mapping[str, Value]) -> bool:

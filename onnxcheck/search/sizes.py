@@ -69,12 +69,14 @@ class Resizer:
     def _limits(self, start: Trial, sizes: Sizes, axis: Axis) -> set[int]:
         options = (x for size in (2 * sizes[axis], sizes[axis] + 1) for x in _ways(sizes, axis, size))
         other = next(filter(None, (self.with_sizes(start, x) for x in options)), None)
-        found = set[int]()
+        found = []
         for side, limits in zip(self.scout.sides, self._of_sides, strict=False):
             before, after = side.encode(start.feeds), other and side.encode(other.feeds)
             if other and before and after:
-                found |= limits.sizes((sizes[axis], before), (axis.size_in(other.feeds), after))
-        return found
+                found.append(limits.sizes((sizes[axis], before), (axis.size_in(other.feeds), after)))
+        # Just beyond a limit that only one model has, too little may differ to move the outputs.
+        one_sided = found[0] ^ found[-1] if found else set()
+        return set[int]().union(*found, (2 * size for size in one_sided if size + 1 not in one_sided))
 
     @cached_property
     def _of_sides(self) -> list[Limits]:

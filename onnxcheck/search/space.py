@@ -23,6 +23,7 @@ from onnxcheck.search.trial import peak
 Feeds = Mapping[str, Value]
 _STEERING_ELEMENTS = 8  # only an input as short as a shape can steer sizes
 _SEARCH_STREAM = 1 << 31  # apart from those of the samples, which are numbered from 0
+_SQUARES_OF_DATA_SIZES = 16  # that are set aside in a model where values decide how large tensors are
 _WIDEST_ELEMENT = 4  # bytes, of a tensor of which nothing is known
 
 
@@ -118,10 +119,9 @@ class InputSpace:
             return None
         old_needs, changed = self._needs(before, was), dict[str, Value]()
         for name, need in self._needs(after, now).items():
-            is_data = need is None or (need.exact is None and need.pattern == "random")
             if name in kept and (need == old_needs[name] or not self.signature[name].required):
                 continue
-            if is_data and need == old_needs[name] and feeds[name].size:
+            if need is None and feeds[name].size:
                 changed[name] = _resampled(feeds[name], after[name], self.rng)
             else:
                 changed[name] = generate(self.signature[name], after[name], need, self.rng)
@@ -151,7 +151,7 @@ class InputSpace:
         changed = {}
         for name, need in self.needs(feeds).items():
             data = feeds[name]
-            if data.dtype.hasobject or not data.size or (need and need.exact is not None):
+            if data.dtype.hasobject or not data.size or (need and (need.exact is not None or need.is_a_mask)):
                 continue
             fresh: Value = generate(self.signature[name], data.shape, need, self.rng)
             if is_float_tensor(data) and not (need and need.categories):
@@ -196,10 +196,15 @@ class InputSpace:
             return sum(math.prod(x.sizes or ()) * _element_bytes(x.dtype) for x in known)
 
         unforeseen = sum(not now.facts.get(node.outputs[0], Fact()).sizes for node in self._heavy_nodes)
+        unforeseen += _SQUARES_OF_DATA_SIZES * self._has_sizes_from_data
         needed = total(now) + unforeseen * _WIDEST_ELEMENT * longest**2
         fits = needed <= max(thresholds.SEARCH_MAX_BYTES, total(was))
         self.refused_for_memory |= not fits
         return fits
+
+    @cached_property
+    def _has_sizes_from_data(self) -> bool:
+        return any(node.op_type in ("Compress", "NonZero", "Unique") for node in self.model.graph.all_nodes())
 
     @cached_property
     def _heavy_nodes(self) -> list[ir.Node]:
@@ -235,14 +240,19 @@ def _with_sizes(shapes: Mapping[str, Shape], sizes: Mapping[Axis, int]) -> dict[
 
 
 def _resampled(data: Array, shape: Shape, rng: np.random.Generator) -> Array:
-    """Cuts a tensor to a shape, and fills what is new with elements from the same columns.
+    """Cuts a tensor to a shape, and fills what is new with elements like those in the same columns.
 
-    Each is drawn alone, since whole rows that repeat would hide a row that is dropped or misplaced.
+    Each is drawn alone, and floats are varied, since values that repeat would hide those that are dropped.
     """
-    places = list(np.indices(shape, sparse=True))
+    places, is_new = list(np.indices(shape, sparse=True)), np.zeros(shape, bool)
     for position, (old, new) in enumerate(zip(data.shape, shape, strict=True)):
         if new > old:
+            is_new |= places[position] >= old
             places[position] = np.where(
                 places[position] < old, places[position], rng.integers(old, size=shape)
             )
-    return np.ascontiguousarray(data[tuple(places)])
+    result = np.ascontiguousarray(data[tuple(places)])
+    if is_float_tensor(result):
+        with np.errstate(over="ignore"):
+            result[is_new] *= rng.uniform(0.5, 1.5, is_new.sum()).astype(result.dtype)
+    return result

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcheck import thresholds
-from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.numerics.dtypes import Array
 from onnxcheck.search.space import InputSpace
 from onnxcheck.search.trial import Trial
 
@@ -33,7 +33,9 @@ class Source(NamedTuple):
         """Returns the values of the input that give these."""
         with np.errstate(all="ignore"):
             exact = (np.asarray(wanted, np.float64) - self.offset) / self.slope
-            return np.asarray(exact if is_float(dtype) else np.rint(np.nan_to_num(exact))).astype(dtype)
+            if dtype.kind in "iu":
+                exact = np.rint(np.nan_to_num(exact)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+            return np.asarray(exact).astype(dtype)
 
 
 def trace(

@@ -29,6 +29,7 @@ class Trial:
     strain: Strain = Strain.NONE
     scale: float = 1.0  # of its largest value over the sample's
     is_decisive: bool = False  # it is judged node by node, even if the outputs agree
+    mask: str | None = None  # an input in which it has made up padding, where results mean nothing
 
     @property
     def description(self) -> str:
@@ -56,7 +57,9 @@ class Trial:
             ratios = [now / was for now, was in peaks if now and was]
             scale *= max(ratios, key=lambda ratio: abs(math.log(ratio)), default=1.0)
         steps = (*self.steps, step)
-        return Trial(self.feeds | dict(inputs), steps, max(strain, self.strain), scale, is_decisive)
+        return Trial(
+            self.feeds | dict(inputs), steps, max(strain, self.strain), scale, is_decisive, self.mask
+        )
 
     def as_sample(self) -> Sample:
         """Returns the trial in the form that the jobs run."""

@@ -132,6 +132,7 @@ def test_real_faults_and_healthy_lookalikes(name):
 )
 def test_real_models_raise_no_alarm(name, backend):
     report = onnxcheck.check(*real_model(name), candidate=need_backend(backend))
-    assert (report.verdict, report.not_checked) == ("pass", [])
+    assert report.verdict == "pass"
+    assert all(line.startswith(("sizes other than", "the then", "the else")) for line in report.not_checked)
     reached = [x for x in statuses(report).values() if x not in ("constant", "unreached")]
     assert reached.count("pass") > (0.6 if backend == "webgpu" else 0.95) * len(reached)

@@ -128,7 +128,7 @@ def test_a_cost_that_no_output_shows_is_harmless_and_another_function_is_not():
     original = model(
         "(float[64] x) => (float[64] y)", "m = Mul (x, w) y = Sign (m)", constants="float[1] w = {11000}"
     )
-    clamped = onnxcheck.compare(original, ending_in_a_sign(10000))
+    clamped = onnxcheck.compare(original, ending_in_a_sign(10000), search=False)
     notes = [(x.kind, x.nodes) for x in clamped.notes if x.kind != "interface"]
     assert (clamped.verdict, notes) == ("pass", [("harmless", ["m"])])
     assert [x.nodes for x in onnxcheck.compare(original, ending_in_a_sign(12000)).findings] == [["m"]]

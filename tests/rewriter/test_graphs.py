@@ -51,7 +51,7 @@ def test_healthy_graph_passes_in_full(kind):
     report = onnxcheck.check(graph(kind), {"x": X}, regions="node" if "float16" in kind else "auto")
     assert report.verdict == "pass"
     assert set(statuses(report).values()) <= {"pass", "constant"}
-    assert not report.not_checked
+    assert report.not_checked == ["sizes other than N = 2, M = 3"] * (kind == "dynamic shapes")
 
 
 @pytest.mark.parametrize("kind", GRAPHS)

@@ -139,3 +139,13 @@ def test_the_options_turn_the_search_on_and_off(options, code, tmp_path):
 def test_both_sample_rates_of_silero_are_checked():
     report = check(real_model("silero")[0], search_budget=600)
     assert report.verdict == "pass" and "unreached" not in statuses(report).values()
+
+
+def test_a_trial_that_never_ends_is_discarded():
+    body = """step (int64 i, bool go, float[4,8] v) => (bool on, float[4,8] next) {
+        next = Add(v, v) top = ReduceMax<keepdims = 0>(next) on = Less(top, enough) }"""
+    constants = "bool yes = {1}, float enough = {60}"
+    report = check(
+        model(FIXED, f'y = Loop("", yes, x) <body = {body}>', constants=constants), search_budget=600
+    )
+    assert report.verdict == "pass" and report.search.finished and report.search.discarded

@@ -11,8 +11,8 @@ from latent import FAULTY, FIXED, PROVED, ROWS, SOUND, WEIGHT
 
 from onnxcheck import compare
 
-# Smooth nodes on both sides, which differ in what they assume of an integer input.
-ONLY_BY_PATTERN = ("mask becomes lengths", "repeated indices overwrite")
+# Nodes on both sides that differ only in what they assume of an integer input, or of a size.
+ONLY_BY_PATTERN = ("mask becomes lengths", "repeated indices overwrite", "window widened")
 
 
 def notes(report, kind):
@@ -156,3 +156,30 @@ def test_a_frozen_axis_without_a_name_keeps_its_size_beside_a_free_one():
     report = compare(original, model("(float[5,?] x) => (float[5,?] y)", "y = Tanh(x)"))
     assert report.verdict == "pass" and notes(report, "interface")
     assert report.not_checked == ["sizes other than axis 0 of x = 5"]
+
+
+def test_a_difference_that_the_outputs_never_show_is_a_note():
+    report = compare(*SOUND["bound lowered where a Tanh is flat"].models())
+    assert [note.nodes for note in notes(report, "harmless")] == [["c"]]
+
+
+def test_results_at_padding_that_the_search_made_up_do_not_count(tmp_path):
+    # Padded at the start, a causal row has no token left, and its result depends on the size of the fill.
+    body = """s = Shape(x) n = Gather(s, at) r = Range(zero, n, at) u = Unsqueeze(r, one) c = LessOrEqual(r, u)
+        k = Cast<to = 9>(attention_mask) m = Unsqueeze(k, one) seen = And(c, m) bias = Where(seen, nil, fill)
+        t = Transpose<perm = [0, 2, 1]>(x) a = MatMul(x, t) b = Add(a, bias) p = Softmax(b) y = MatMul(p, x)"""
+    constants = (
+        "int64 zero = {0}, int64 at = {1}, int64[1] one = {1}, float nil = {0}, float fill = {-3.4e38}"
+    )
+    original = model(
+        "(float[B,S,8] x, int64[B,S] attention_mask) => (float[B,S,8] y)", body, constants=constants
+    )
+    assert compare(*converted(converters.float16, original, tmp_path)).verdict == "pass"
+
+
+def test_sizes_that_follow_an_op_without_shape_inference_still_load(tmp_path):
+    body = """g = Sigmoid(x) m = Mul(x, g) s = Shape(m) l = Slice(s, zero, two)
+        k = Concat<axis = 0>(l, side) y = Resize(m, "", "", k)"""
+    constants = "int64[1] zero = {0}, int64[1] two = {2}, int64[2] side = {8, 8}"
+    original = model("(float[B,2,H,W] x) => (float[B,2,?,?] y)", body, constants=constants)
+    assert compare(*converted(converters.optimized, original, tmp_path)).verdict == "pass"

@@ -18,7 +18,7 @@ from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.searching import SearchStage
 from onnxcheck.jobs.settings import Settings
-from onnxcheck.judge.type_range import range_left_by_region, stands_for_whole_model
+from onnxcheck.judge.searched import range_left_by_region, stands_for_whole_model
 from onnxcheck.search.aims import Aim, aims_at_edges
 from onnxcheck.search.scout import Side
 from onnxcheck.search.trial import Trial
@@ -60,7 +60,7 @@ class CheckSearch(SearchStage):
     def _edges(self) -> list[Aim]:
         return aims_at_edges(self._loaded.model)
 
-    def _judge(self, trial: Trial, number: int, met: Sequence[Aim]) -> bool:
+    def _judge(self, trial: Trial, number: int, met: Sequence[Aim], gap: float) -> bool:
         ledger, suspects = Ledger(self._loaded), Suspects()
         run = SampleRun(number, self.samples[number])
         checker = replace(self._checker, ledger=ledger, suspects=suspects)

@@ -47,7 +47,7 @@ class OutputMeter:
     """Measures outputs against the original's on one sample."""
 
     def __init__(self, goal: Goal, right: Mapping[str, Value], feeds: Mapping[str, Value]) -> None:
-        self.right = right
+        self.right, self._finds_axis = right, False
         self._kept = None if goal.mask is None else np.asarray(feeds[goal.mask]) != 0
         if self._kept is not None and not any(map(self._is_masked, right.values())):
             shape = show(self._kept.shape)
@@ -57,6 +57,12 @@ class OutputMeter:
         """Returns a meter for which these outputs, from another run of the original, are the right ones."""
         meter = copy.copy(self)
         meter.right = {name: outputs[name] for name in self.right}
+        return meter
+
+    def without_padding(self, mask: Value) -> "OutputMeter":
+        """Returns a meter that leaves out the padding of this mask, on whichever axis an output has its tokens."""
+        meter = copy.copy(self)
+        meter._kept, meter._finds_axis = np.asarray(mask) != 0, True
         return meter
 
     def errors(self, got: Mapping[str, Value]) -> dict[str, float]:
@@ -75,6 +81,9 @@ class OutputMeter:
         return {name: self._masked(data) for name, data in outputs.items()}
 
     def _masked(self, data: Value) -> Value:
+        if self._finds_axis and self._kept is not None and isinstance(data, np.ndarray):
+            tokens = [axis for axis in range(1, data.ndim) if data.shape[axis] == self._kept.shape[-1]]
+            data = np.moveaxis(data, tokens[0], 1) if tokens else data
         return data[self._kept] if self._is_masked(data) else data
 
     def _is_masked(self, data: Value) -> bool:

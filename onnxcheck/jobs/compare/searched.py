@@ -6,9 +6,11 @@ Errors, impacts and --max-error stay those of the job's own samples, since searc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from onnxcheck import thresholds
 from onnxcheck.align.alignment import Site
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
@@ -19,7 +21,7 @@ from onnxcheck.align.views import Layout, View
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError
-from onnxcheck.findings import Finding
+from onnxcheck.findings import Finding, Note
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
@@ -36,8 +38,8 @@ from onnxcheck.jobs.searching import SearchStage
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.races import RaceSearch
+from onnxcheck.judge.searched import has_no_witness, range_left_by_site, stands_for_whole_model
 from onnxcheck.judge.sites.site import SiteJudge
-from onnxcheck.judge.type_range import range_left_by_site, stands_for_whole_model
 from onnxcheck.numerics.precision import format_of
 from onnxcheck.search.aims import Aim
 from onnxcheck.search.driver import Search
@@ -58,6 +60,14 @@ class Comparison:
     pair: Pair
     policy: Policy
     races: RaceSearch
+
+
+class _Narrowed(NamedTuple):
+    """The result of a site whose type has a range that inputs can leave."""
+
+    type_name: str
+    largest: float
+    nodes: list[str]
 
 
 @dataclass(frozen=True)
@@ -88,18 +98,20 @@ class CompareSearch(SearchStage):
         self._comparison, self._results = comparison, results
         self._unexercised = Unexercised(comparison.models[0].model, comparison.models[1].model, coverage)
         self._outputs: Mapping[str, ConvertedOutput] = {}
+        self._harmless: dict[tuple[str, ...], str] = {}  # the note for each site that differed to no effect
         self._pairing: Pairing | None = None
-        self._halved: dict[
-            str, list[str]
-        ] = {}  # the original's tensors that are now float16, with their sites
+        self._narrowed: dict[str, _Narrowed] = {}  # by the names of the original's tensors
 
     def add_sample(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> None:
         """Takes what one of the job's own samples has exercised."""
         self._outputs = self._outputs or aligned.outputs
         self._pairing = self._pairing or Pairing.of(aligned.alignment)
         self._unexercised.add_sample(aligned.alignment, judged)
-        for site in (each.site for each in judged if each.site.narrowed.name == "float16"):
-            self._halved[own_name(site.original.outputs[0])] = site.node_names
+        for site in (each.site for each in judged if each.site.narrowed):
+            if largest := _largest_in(site):
+                self._narrowed[own_name(site.original.outputs[0])] = _Narrowed(
+                    site.narrowed.name, largest, site.node_names
+                )
 
     def go_on(self) -> None:
         """Searches on from the job's samples, and records what is still not exercised."""
@@ -114,6 +126,9 @@ class CompareSearch(SearchStage):
         self.run(sides, tries_scales=self._unexercised.has_differences)
         self._coverage.record_in(self._ledger)
         self._unexercised.record_in(self._ledger, self._blamed())
+        for nodes, message in self._harmless.items():
+            if self._blamed().isdisjoint(nodes):
+                self._ledger.note(Note(kind="harmless", message=message), nodes)
 
     def aims(self) -> list[Aim]:
         """Returns the branches that never ran, and the differences that were not exercised."""
@@ -124,10 +139,10 @@ class CompareSearch(SearchStage):
         return bool(self._results.findings())
 
     def _conclude(self, search: Search) -> None:
-        largest = dict.fromkeys(self._halved, format_of(np.dtype(np.float16)).largest)
+        largest = {tensor: each.largest for tensor, each in self._narrowed.items()}
         if not self.has_findings() and (found := search.overflow(largest)):
             trial, tensor = found
-            self._left_range("float16", trial, self._halved[tensor])
+            self._left_range(self._narrowed[tensor].type_name, trial, self._narrowed[tensor].nodes)
 
     def _blamed(self) -> set[str]:
         return {name for finding in self._results.findings() for name in finding.nodes}
@@ -143,7 +158,7 @@ class CompareSearch(SearchStage):
     def _decode(self, results: Feeds) -> Feeds:
         return {name: _decoded(results[x.name], x.view) for name, x in self._outputs.items()}
 
-    def _judge(self, trial: Trial, number: int, met: Sequence[Aim]) -> bool:
+    def _judge(self, trial: Trial, number: int, met: Sequence[Aim], gap: float) -> bool:
         """Judges the sample with the first one's pairs, and if a site then fails, with pairs of its own.
 
         Either alignment proves the conversion right if all its sites pass, so a fault must show in both.
@@ -151,14 +166,14 @@ class CompareSearch(SearchStage):
         for pairing in (self._pairing, None):
             with Store() as store:
                 try:
-                    seen = self._look_at(trial, number, store, pairing)
+                    seen = self._look_at(trial, number, gap, store, pairing)
                 except InputError:  # the reference took the whole model, but not each of its nodes
                     return False
                 if pairing and any(self._is_news(x, met) for x in seen.results.findings()):
                     continue
                 if not (seen.results.findings() or self.has_findings()):
                     self._add_whole_models(seen, trial, number)
-                self._unexercised.add_sample(seen.aligned.alignment, seen.judged)
+                self._unexercised.add_sample(seen.aligned.alignment, seen.judged, met)
                 break
         findings = [x for x in seen.results.findings() if self._is_news(x, met)]
         self._results.adopt(findings)
@@ -168,11 +183,13 @@ class CompareSearch(SearchStage):
             self._left_range(type_name, trial, site.node_names)
         return bool(findings or seen.out_of_range)
 
-    def _look_at(self, trial: Trial, number: int, store: Store, pairing: Pairing | None) -> _Seen:
+    def _look_at(self, trial: Trial, number: int, gap: float, store: Store, pairing: Pairing | None) -> _Seen:
         comparison, judge = self._comparison, SiteJudge(self._comparison.policy)
         models, pair = comparison.models, comparison.pair
         aligner = Aligner(models, comparison.signature, pair, store, judge.same_function, pairing)
         aligned = aligner.align(self.samples[number], comparison.goal)
+        if trial.mask and not comparison.goal.mask:
+            aligned = replace(aligned, meter=aligned.meter.without_padding(trial.feeds[trial.mask]))
         out_of_range: dict[Site, str] = {}
 
         def excused(site: Site, judgement: Judgement) -> Judgement:
@@ -184,10 +201,21 @@ class CompareSearch(SearchStage):
 
         judging = partial(judge_sites, aligned, pair, judge, self._settings, excused)
         judged = one_breakdown(aligned.alignment, judging(ranks=False))
+        judged = [self._as_the_outputs_show(each, gap) for each in judged]
         ledger = Ledger(models[0])
         results = SiteResults(models[0], ledger)
         results.add_sample(aligned.alignment, judged, number)
         return _Seen(aligned, judged, judging, out_of_range, ledger, results)
+
+    def _as_the_outputs_show(self, judged: JudgedSite, gap: float) -> JudgedSite:
+        """Passes a site that other samples have cleared, if what differs in it now leaves the outputs as they are."""
+        site, judgement = judged.site, judged.judgement
+        is_known = all(map(self._ledger.has_run, site.node_names))
+        if not (judgement.symptom and is_known and has_no_witness(site, judged.impact, gap)):
+            return judged
+        message = f"{judgement.cause or judgement.symptom.message}, but that does not reach the outputs"
+        self._harmless[tuple(site.node_names)] = message
+        return replace(judged, judgement=Judgement())
 
     def _add_whole_models(self, seen: _Seen, trial: Trial, number: int) -> None:
         findings = self._of_whole_models(seen.aligned, seen.judged, trial, number)
@@ -225,6 +253,13 @@ class CompareSearch(SearchStage):
         is_aimed_at = any(name in aimed_at or not self._ledger.has_run(name) for name in finding.nodes)
         opens_added_branch = any(aim.way and aim.side for aim in met)
         return (is_aimed_at or opens_added_branch) and self._blamed().isdisjoint(finding.nodes)
+
+
+def _largest_in(site: Site) -> float | None:
+    """Returns the magnitude beyond which a site's converted result overflows or is clearly clipped."""
+    if site.view.grid:
+        return max(map(abs, site.view.grid.range)) * (1 + thresholds.EDGE_MARGIN)
+    return format_of(np.dtype(np.float16)).largest if site.narrowed.name == "float16" else None
 
 
 def _decoded(data: Value, view: View) -> Value:

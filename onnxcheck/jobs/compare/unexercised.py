@@ -1,6 +1,6 @@
 """Keeps the differences between two models that no sample has exercised, over all samples."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Container, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
@@ -29,11 +29,17 @@ class Unexercised:
         self._open: dict[tuple[object, ...], Difference] = {}
         self._aims: dict[tuple[object, ...], Aim] = {}
         self._seen: set[tuple[int, str]] = set()  # the nodes of either model that have been in a site
+        self._weights: set[tuple[str, ...]] = set()  # the places that a judge has noted for a changed weight
         self._blamed: set[str] = set()
         self.has_differences = False  # whether any site is no plain copy, exercised or not
 
-    def add_sample(self, alignment: Alignment, judged: Sequence[JudgedSite]) -> None:
-        """Takes the differences in a sample's sites, and strikes out those that it has exercised."""
+    def add_sample(
+        self, alignment: Alignment, judged: Sequence[JudgedSite], met: Container[Aim] = ()
+    ) -> None:
+        """Takes the differences in a sample's sites, and strikes out those that it has exercised.
+
+        `met` are aims that it is known to meet, as in iterations of a loop that no trace holds.
+        """
         traces = alignment.original, alignment.converted
         self._coverage.add_sizes({name: traces[0][value] for name, value in traces[0].inputs.items()})
         for side, trace in enumerate(traces):
@@ -43,7 +49,9 @@ class Unexercised:
         def is_met(difference: Difference) -> bool:
             return bool(difference.condition and not difference.condition.distance(reads[difference.side]))
 
-        self._open = {key: x for key, x in self._open.items() if not is_met(x)}
+        self._open = {
+            key: x for key, x in self._open.items() if not (self._aims.get(key) in met or is_met(x))
+        }
         passed = (each.site for each in judged if each.judgement.status == "pass")
         fresh = [site for site in passed if not self._seen.issuperset(_names_in(site))]
         for site, found in self._finder.in_sites(alignment, fresh):
@@ -51,6 +59,8 @@ class Unexercised:
                 self._open[found.key] = replace(found, change=self._finder.described(alignment, site, found))
         for each in judged:
             self._seen.update(_names_in(each.site))
+            if any(note.kind == "unexercised" for note in each.judgement.notes):
+                self._weights.add(tuple(each.site.node_names))
             self.has_differences |= not each.site.copied
             if each.judgement.symptom and not each.judgement.provisional:
                 self._blamed.update(each.site.node_names)
@@ -72,8 +82,8 @@ class Unexercised:
         for each in places.values():
             message = f"{each.change}, and there was no sample {each.lacking}"
             ledger.note(Note(kind="unexercised", message=message), each.nodes)
-        if places:
-            ledger.leave_out(Gap(f"{count(len(places), 'difference')} that no sample exercised"))
+        if left := {*places, *filter(blamed.isdisjoint, self._weights)}:
+            ledger.leave_out(Gap(f"{count(len(left), 'difference')} that no sample exercised"))
 
 
 def _names_in(site: Site) -> list[tuple[int, str]]:

@@ -1,6 +1,7 @@
-"""Tells a fault from a type that runs out of range, on inputs that a search has exaggerated.
+"""Tells which failures on a searched sample are faults.
 
-Any finite type fails at some scale. That is worth knowing, and no fault of a backend or of a conversion.
+Any finite type runs out of range at some scale, and a search reaches values at which two sites differ to no
+effect. Both are worth knowing, and no fault of a backend or of a conversion.
 """
 
 import math
@@ -8,6 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.changes import settings_changed
 from onnxcheck.backends.base import Value
@@ -15,7 +17,7 @@ from onnxcheck.findings import Symptom
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.sites.function import judge_function
 from onnxcheck.numerics.dtypes import is_float_tensor
-from onnxcheck.numerics.precision import Precision, format_of
+from onnxcheck.numerics.precision import Precision, format_of, unit_roundoff
 from onnxcheck.search.trial import Strain
 
 _OF_VALUES = ("value", "special")
@@ -50,6 +52,15 @@ def range_left_by_site(
     if sameness.answer == "same" and not strained:  # single elements have underflowed
         return next((x.dtype.name for x in tensors[::-1] if is_float_tensor(x)), "")
     return strained or ("" if sameness.obstacle else site.narrowed.name)
+
+
+def has_no_witness(site: Site, impact: float | None, gap: float) -> bool:
+    """Tells whether the outputs of a searched sample show nothing of a site that differs.
+
+    `impact` is that of the site alone, if it could be measured, and `gap` that of the whole conversion.
+    """
+    rounding = thresholds.WITNESS_MIN_UNITS * unit_roundoff(np.float32)
+    return not site.failure and (gap <= rounding or (impact is not None and impact <= rounding))
 
 
 def stands_for_whole_model(symptom: Symptom, strain: Strain) -> bool:
