@@ -30,6 +30,9 @@ class IdealSite:
     def original_result(self, constants: Mapping[ir.Value, Array], *, with_bounds: bool = False) -> Interval:
         """Returns the original's result, with these arrays in place of its constants. Bounds are float32's."""
         inputs = {value: _widened(self.alignment.original[value]) for value in self.original.inputs}
+        # Integers that have wrapped around are the fault of the site that made them.
+        altered = self.alignment.altered_inputs(self.site).items()
+        inputs |= {value: data for value, data in altered if not is_float_tensor(data)}
         result = _evaluated(self.original, inputs | dict(constants), with_bounds=with_bounds)
         value, lo, hi = (self._clipped(each) for each in (result.value, result.lo, result.hi))
         return Interval(value, lo, hi, np.dtype(np.float64))
