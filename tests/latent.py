@@ -231,6 +231,24 @@ FAULTY = {
         "keep",
         "int64 zero = {0}, int64 at = {1}, int64[1] last = {-1}",
     ),
+    "branch added": Case(
+        FIXED,
+        "@",
+        "y = Tanh(x)",
+        """m = ReduceMean<keepdims = 0>(x) c = Greater(m, k) y = If(c) <
+        then_branch = t () => (float[4,8] a) { a = Tanh(x) }, else_branch = e () => (float[4,8] b) { b = Neg(x) }>""",
+        "y",
+        "float k = {-9}",
+    ),
+    "branch taken later": Case(
+        FIXED,
+        """m = ReduceMean<keepdims = 0>(x) c = Greater(m, k) y = If(c) <
+        then_branch = t () => (float[4,8] a) { a = Sin(x) }, else_branch = e () => (float[4,8] b) { b = Neg(x) }>""",
+        "20",
+        "30",
+        "c",
+        "float k = {@}",
+    ),
     "branch on a mean": branch("m = ReduceMean<keepdims = 0>(x) c = Less(m, k)", constants="float k = {-9}"),
     "branch on a faint signal": branch(
         "m = ReduceL2<keepdims = 0>(x) c = Less(m, k)", constants="float k = {0.001}"

@@ -54,13 +54,25 @@ def range_left_by_site(
     return strained or ("" if sameness.obstacle else site.narrowed.name)
 
 
-def has_no_witness(site: Site, impact: float | None, gap: float) -> bool:
+def has_no_witness(alignment: Alignment, site: Site, impact: float | None, gap: float) -> bool:
     """Tells whether the outputs of a searched sample show nothing of a site that differs.
 
-    `impact` is that of the site alone, if it could be measured, and `gap` that of the whole conversion.
+    `gap` is that of the whole conversion. `impact` is that of the site alone, if it could be measured, and says
+    nothing where the fault lies in which branch is taken.
     """
     rounding = thresholds.WITNESS_MIN_UNITS * unit_roundoff(np.float32)
-    return not site.failure and (gap <= rounding or (impact is not None and impact <= rounding))
+    if site.failure or gap <= rounding:
+        return not site.failure
+    return impact is not None and impact <= rounding and site.error > 0 and not _steers(alignment, site)
+
+
+def _steers(alignment: Alignment, site: Site) -> bool:
+    """Tells whether a site's result has a part in the condition of a branch, in either model."""
+    for trace, region in ((alignment.original, site.original), (alignment.converted, site.converted)):
+        conditions = (trace.graph.behind(branch.condition, ()) for branch in trace.branches.values())
+        if any(region.nodes[-1] in condition.nodes for condition in conditions):
+            return True
+    return False
 
 
 def stands_for_whole_model(symptom: Symptom, strain: Strain) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcheck import thresholds
-from onnxcheck.align.alignment import Site
+from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
 from onnxcheck.align.pairing import Pairing
@@ -201,17 +201,17 @@ class CompareSearch(SearchStage):
 
         judging = partial(judge_sites, aligned, pair, judge, self._settings, excused)
         judged = one_breakdown(aligned.alignment, judging(ranks=False))
-        judged = [self._as_the_outputs_show(each, gap) for each in judged]
+        judged = [self._as_the_outputs_show(aligned.alignment, each, gap) for each in judged]
         ledger = Ledger(models[0])
         results = SiteResults(models[0], ledger)
         results.add_sample(aligned.alignment, judged, number)
         return _Seen(aligned, judged, judging, out_of_range, ledger, results)
 
-    def _as_the_outputs_show(self, judged: JudgedSite, gap: float) -> JudgedSite:
+    def _as_the_outputs_show(self, alignment: Alignment, judged: JudgedSite, gap: float) -> JudgedSite:
         """Passes a site that other samples have cleared, if what differs in it now leaves the outputs as they are."""
         site, judgement = judged.site, judged.judgement
         is_known = all(map(self._ledger.has_run, site.node_names))
-        if not (judgement.symptom and is_known and has_no_witness(site, judged.impact, gap)):
+        if not (judgement.symptom and is_known and has_no_witness(alignment, site, judged.impact, gap)):
             return judged
         message = f"{judgement.cause or judgement.symptom.message}, but that does not reach the outputs"
         self._harmless[tuple(site.node_names)] = message
