@@ -6,7 +6,6 @@ The sample of each finding is aligned and judged once more, so that no tensor ha
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,26 +13,21 @@ import onnx_ir as ir
 from onnxcheck.align.alignment import Alignment
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.deployed import runs_as_written, with_quantizers
-from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.trace import MissingTensor, Trace
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.pair import Pair
 from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.findings import Finding, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import Region, is_random, name_of
 from onnxcheck.graph.save import INLINE_BYTES
 from onnxcheck.inputs.samples import Sample
-from onnxcheck.jobs.compare.goal import Goal
-from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
+from onnxcheck.jobs.compare.comparison import Comparison
+from onnxcheck.jobs.compare.sample import AlignedSample
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.compare.uncut import UncutSample
 from onnxcheck.jobs.results import seconds_since
-from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.witnesses import add_witnesses
-from onnxcheck.judge.judgement import Policy
-from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.localize.conversion import Counterparts, write_conversion_reproducer
 from onnxcheck.localize.submodel import Submodel
 
@@ -41,33 +35,28 @@ _WHOLE_BYTES = 64 << 20  # of weights; a larger model is not copied whole into a
 _DROWNED = "the reproducer's script sees more rounding than fault, so it may fail for a right conversion too"
 
 
-@dataclass(frozen=True)
 class Reproducers:
     """Gives each finding of one `compare` a folder."""
 
-    models: tuple[Loaded, Loaded]
-    signature: Signature
-    goal: Goal
-    pair: Pair
-    settings: Settings
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison, self._models = comparison, comparison.models
+        self._pair, self._settings = comparison.pair, comparison.settings
 
     def write(self, report: Report, samples: Sequence[Sample]) -> None:
         """Writes the folders if they were asked for, and names them in the report's findings."""
-        if self.settings.reproducers is None or not report.findings:
+        if self._settings.reproducers is None or not report.findings:
             return
         started = time.monotonic()
-        self.settings.tell("reproducers")
+        self._settings.tell("reproducers")
         for number in dict.fromkeys(x.sample for x in report.findings if _needs_models(x)):
             report.findings = self._on_sample(report.findings, samples[number], number)
-        add_witnesses(report, samples, self.settings, self._options())
+        add_witnesses(report, samples, self._settings, self._options())
         report.seconds = seconds_since(started - report.seconds)
 
     def _on_sample(self, findings: Sequence[Finding], sample: Sample, number: int) -> list[Finding]:
-        judge = SiteJudge(Policy.of(self.pair, self.settings.atol, self.settings.rtol))
         with Store() as store:
-            aligner = Aligner(self.models, self.signature, self.pair, store, judge.same_function)
-            aligned = aligner.align(sample, self.goal)
-            judged = judge_sites(aligned, self.pair, judge, self.settings)
+            aligned, judge = self._comparison.align(sample, store)
+            judged = judge_sites(aligned, self._pair, judge, self._settings)
             return [
                 self._with_models(x, aligned, judged, sample)
                 if x.sample == number and _needs_models(x)
@@ -79,7 +68,7 @@ class Reproducers:
         self, finding: Finding, aligned: AlignedSample, judged: Sequence[JudgedSite], sample: Sample
     ) -> Finding:
         """Tries the finding's site, and then the whole models, whose inputs are copied only if generated."""
-        assert self.settings.reproducers is not None
+        assert self._settings.reproducers is not None
         choices: list[Counterparts] = []
         for each in (each for each in judged if _is_site_of(finding, each)):
             if each.value in aligned.swapped:
@@ -92,7 +81,7 @@ class Reproducers:
         for parts in choices:
             if _can_stand_alone(parts.original) and _can_stand_alone(parts.converted):
                 finding = write_conversion_reproducer(
-                    Path(self.settings.reproducers), finding, parts, self.pair
+                    Path(self._settings.reproducers), finding, parts, self._pair
                 )
             if finding.reproducer:
                 break
@@ -111,7 +100,7 @@ class Reproducers:
 
     def _of_branches(self, alignment: Alignment, judged: JudgedSite) -> Iterator[Counterparts]:
         """Yields a converted If that takes the wrong branch, of which its site holds only the right one."""
-        model, trace = self.models[1].model, alignment.converted
+        model, trace = self._models[1].model, alignment.converted
         made = (value for node in trace.graph.order for value in node.outputs)
         traced = {name_of(value): value for value in (*trace.inputs.values(), *made)}
         for result in (
@@ -128,28 +117,28 @@ class Reproducers:
 
     def _of_whole_models(self, finding: Finding, aligned: AlignedSample) -> Iterator[Counterparts]:
         """Yields the nodes behind an output, for each output that may show the finding."""
-        if finding.max_error is not None and self.goal.mask is not None:
+        if finding.max_error is not None and self._comparison.goal.mask is not None:
             return
         names = [finding.output] if finding.output in aligned.outputs else list(aligned.meter.right)
         for name in names:
             output = aligned.outputs[name]
-            original = _behind(self.models[0], aligned.alignment.original, name)
-            converted = _behind(self.models[1], aligned.alignment.converted, output.name)
+            original = _behind(self._models[0], aligned.alignment.original, name)
+            converted = _behind(self._models[1], aligned.alignment.converted, output.name)
             if original and converted:
                 yield Counterparts(original, converted, output.view)
                 if options := self._deployed_options():
                     yield Counterparts(original, converted, output.view, options)
 
     def _deployed_options(self) -> dict[str, str]:
-        return {"opt": "all"} if runs_as_written(self.pair.candidate) else {}
+        return {"opt": "all"} if runs_as_written(self._pair.candidate) else {}
 
     def _options(self) -> list[str]:
         """Returns the options of the command that only `compare` has."""
-        signature, words = self.signature, []
+        signature, words = self._comparison.signature, []
         for name, value in (signature.inputs | signature.outputs).items():
             if name != value.name and name not in signature.guessed:
                 words += ["--map", f"{name}={value.name}"]
-        return [*words, *self.goal.as_options(self.models[0].model.graph)]
+        return [*words, *self._comparison.goal.as_options(self._models[0].model.graph)]
 
 
 def _needs_models(finding: Finding) -> bool:

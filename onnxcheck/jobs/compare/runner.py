@@ -22,21 +22,20 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.accuracy import Accuracy
 from onnxcheck.jobs.compare.broken import one_breakdown
 from onnxcheck.jobs.compare.budget import Budget
+from onnxcheck.jobs.compare.comparison import Comparison
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.interface import interface_notes, lacking_outputs, refuse_wrong_guess, rejection
 from onnxcheck.jobs.compare.reproducers import Reproducers
 from onnxcheck.jobs.compare.results import SiteResults
-from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
-from onnxcheck.jobs.compare.searched import CompareSearch, Comparison
+from onnxcheck.jobs.compare.sample import AlignedSample
+from onnxcheck.jobs.compare.searched import CompareSearch
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
-from onnxcheck.jobs.compare.whole_model import WholeModelStage
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import model_report
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.races import RaceSearch
-from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.search.space import InputSpace
 
@@ -55,22 +54,20 @@ class CompareRunner:
     ) -> None:
         self._original, self._converted, self._signature = original, converted, signature
         self._goal, self._pair, self._settings = goal, pair, settings
-        self._policy = Policy.of(pair, settings.atol, settings.rtol)
+        policy, races = Policy.of(pair, settings.atol, settings.rtol), RaceSearch(pair.candidate)
+        self._comparison = Comparison((original, converted), signature, goal, pair, policy, races, settings)
         self._ledger = Ledger(original)
         self._results = SiteResults(original, self._ledger)
         self._accuracy = Accuracy(goal.max_error)
         self._budget = None if goal.max_error is None else Budget(goal.max_error)
-        self._races = RaceSearch(pair.candidate)
         self._remedy: Remedy | None = None
         self._finished = 0  # samples
 
     def run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._check_signature()
-        models = self._original, self._converted
-        comparison = Comparison(models, self._signature, self._goal, self._pair, self._policy, self._races)
-        coverage = Coverage(models, space)
-        search = CompareSearch(comparison, self._results, samples, coverage, self._ledger, self._settings)
+        coverage = Coverage(self._comparison.models, space)
+        search = CompareSearch(self._comparison, self._results, samples, coverage, self._ledger)
         try:
             for number, sample in enumerate(samples):
                 if self._must_stop():
@@ -83,9 +80,7 @@ class CompareRunner:
             self._judge_end_to_end()
             report = self._report(samples, started)
             search.complete(report)
-            Reproducers(models, self._signature, self._goal, self._pair, self._settings).write(
-                report, search.samples
-            )
+            Reproducers(self._comparison).write(report, search.samples)
         except KeyboardInterrupt:
             self._ledger.leave_out(INTERRUPTED)
             raise Interrupted(self._report(samples, started)) from None
@@ -96,13 +91,10 @@ class CompareRunner:
 
     def _compare_on(self, sample: Sample, number: int, search: CompareSearch) -> None:
         with Store() as store:
-            models = self._original, self._converted
-            judge = SiteJudge(self._policy)
-            aligner = Aligner(models, self._signature, self._pair, store, judge.same_function)
             try:
-                aligned = aligner.align(sample, self._goal)
+                aligned, judge = self._comparison.align(sample, store)
             except Rejected as rejected:
-                self._results.add_rejection(rejection(rejected, *models, number))
+                self._results.add_rejection(rejection(rejected, *self._comparison.models, number))
                 return
             judged = one_breakdown(aligned.alignment, judge_sites(aligned, self._pair, judge, self._settings))
             refuse_wrong_guess(self._signature, aligned, judged)
@@ -113,16 +105,7 @@ class CompareRunner:
 
     def _run_whole(self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int) -> None:
         self._settings.tell("the whole model")
-        stage = WholeModelStage(
-            self._original,
-            self._converted,
-            aligned,
-            judged,
-            self._pair,
-            self._policy,
-            self._settings,
-            self._races,
-        )
+        stage = self._comparison.whole_models(aligned, judged)
         result = stage.run(number, judge=not self._results.has_findings())
         self._accuracy.add_sample(aligned, judged, result, number)
         for note in result.notes:

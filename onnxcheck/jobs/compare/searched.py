@@ -3,63 +3,38 @@
 Errors, impacts and --max-error stay those of the job's own samples, since searched ones are not typical.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxcheck import thresholds
-from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.alignment import Site
 from onnxcheck.align.control_flow import own_name
-from onnxcheck.align.narrowing import types_in
 from onnxcheck.align.pairing import Pairing
-from onnxcheck.align.signature import Rejected, Signature
+from onnxcheck.align.signature import Rejected
 from onnxcheck.align.store import Store
 from onnxcheck.align.views import Layout, View
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError
 from onnxcheck.findings import Finding, Note
-from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
-from onnxcheck.jobs.compare.broken import one_breakdown
-from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.comparison import Comparison
 from onnxcheck.jobs.compare.results import SiteResults
-from onnxcheck.jobs.compare.sample import AlignedSample, Aligner, ConvertedOutput
-from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
+from onnxcheck.jobs.compare.sample import AlignedSample, ConvertedOutput
+from onnxcheck.jobs.compare.searched_sample import SearchedSample
+from onnxcheck.jobs.compare.sites import JudgedSite
 from onnxcheck.jobs.compare.unexercised import Unexercised
-from onnxcheck.jobs.compare.whole_model import WholeModelStage
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.searching import SearchStage
-from onnxcheck.jobs.settings import Settings
-from onnxcheck.judge.judgement import Judgement, Policy
-from onnxcheck.judge.races import RaceSearch
-from onnxcheck.judge.searched import has_no_witness, range_left_by_site, stands_for_whole_model
-from onnxcheck.judge.sites.site import SiteJudge
 from onnxcheck.numerics.precision import format_of
 from onnxcheck.search.aims import Aim
 from onnxcheck.search.driver import Search
 from onnxcheck.search.scout import Side
 from onnxcheck.search.space import Feeds
 from onnxcheck.search.trial import Trial
-
-_OUT_OF_RANGE = Judgement(vacuous="values left the range of its type on the only inputs that reached it")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """What one `compare` holds against each other, and how."""
-
-    models: tuple[Loaded, Loaded]
-    signature: Signature
-    goal: Goal
-    pair: Pair
-    policy: Policy
-    races: RaceSearch
 
 
 class _Narrowed(NamedTuple):
@@ -68,18 +43,6 @@ class _Narrowed(NamedTuple):
     type_name: str
     largest: float
     nodes: list[str]
-
-
-@dataclass(frozen=True)
-class _Seen:
-    """What the sites of one searched sample have shown, apart from all other samples."""
-
-    aligned: AlignedSample
-    judged: list[JudgedSite]
-    with_impacts: Callable[[], list[JudgedSite]]  # judges again, and measures those of sound sites too
-    out_of_range: dict[Site, str]  # with the type whose range excuses each
-    ledger: Ledger
-    results: SiteResults
 
 
 class CompareSearch(SearchStage):
@@ -92,13 +55,12 @@ class CompareSearch(SearchStage):
         samples: Sequence[Sample],
         coverage: Coverage,
         ledger: Ledger,
-        settings: Settings,
     ) -> None:
-        super().__init__(samples, coverage, ledger, settings)
+        super().__init__(samples, coverage, ledger, comparison.settings)
         self._comparison, self._results = comparison, results
         self._unexercised = Unexercised(comparison.models[0].model, comparison.models[1].model, coverage)
         self._outputs: Mapping[str, ConvertedOutput] = {}
-        self._harmless: dict[tuple[str, ...], str] = {}  # the note for each site that differed to no effect
+        self._harmless: dict[tuple[str, ...], str] = {}  # see `SearchedSample`
         self._pairing: Pairing | None = None
         self._narrowed: dict[str, _Narrowed] = {}  # by the names of the original's tensors
 
@@ -126,8 +88,9 @@ class CompareSearch(SearchStage):
         self.run(sides, tries_scales=self._unexercised.has_differences)
         self._coverage.record_in(self._ledger)
         self._unexercised.record_in(self._ledger, self._blamed())
-        for nodes, message in self._harmless.items():
+        for nodes, change in self._harmless.items():
             if self._blamed().isdisjoint(nodes):
+                message = f"{change}, but that does not reach the outputs"
                 self._ledger.note(Note(kind="harmless", message=message), nodes)
 
     def aims(self) -> list[Aim]:
@@ -166,84 +129,24 @@ class CompareSearch(SearchStage):
         for pairing in (self._pairing, None):
             with Store() as store:
                 try:
-                    seen = self._look_at(trial, number, gap, store, pairing)
+                    sample = SearchedSample(self._comparison, trial, number, store, pairing)
                 except InputError:  # the reference took the whole model, but not each of its nodes
                     return False
-                if pairing and any(self._is_news(x, met) for x in seen.results.findings()):
+                sample.judge_sites(gap, self._ledger.has_run)
+                if pairing and any(self._is_news(x, met) for x in sample.results.findings()):
                     continue
-                if not (seen.results.findings() or self.has_findings()):
-                    self._add_whole_models(seen, trial, number)
-                self._unexercised.add_sample(seen.aligned.alignment, seen.judged, met)
+                if not (sample.results.findings() or self.has_findings()):
+                    sample.judge_whole_models()
+                self._unexercised.add_sample(sample.aligned.alignment, sample.judged, met)
                 break
-        findings = [x for x in seen.results.findings() if self._is_news(x, met)]
+        findings = [x for x in sample.results.findings() if self._is_news(x, met)]
         self._results.adopt(findings)
-        self._ledger.adopt(seen.ledger)
-        if seen.out_of_range and not findings:
-            site, type_name = next(iter(seen.out_of_range.items()))
-            self._left_range(type_name, trial, site.node_names)
-        return bool(findings or seen.out_of_range)
-
-    def _look_at(self, trial: Trial, number: int, gap: float, store: Store, pairing: Pairing | None) -> _Seen:
-        comparison, judge = self._comparison, SiteJudge(self._comparison.policy)
-        models, pair = comparison.models, comparison.pair
-        aligner = Aligner(models, comparison.signature, pair, store, judge.same_function, pairing)
-        aligned = aligner.align(self.samples[number], comparison.goal)
-        if trial.mask and not comparison.goal.mask:
-            aligned = replace(aligned, meter=aligned.meter.without_padding(trial.feeds[trial.mask]))
-        out_of_range: dict[Site, str] = {}
-
-        def excused(site: Site, judgement: Judgement) -> Judgement:
-            if type_name := range_left_by_site(
-                aligned.alignment, site, judgement, judge.policy, trial.strain
-            ):
-                out_of_range[site] = type_name
-            return _OUT_OF_RANGE if type_name else judgement
-
-        judging = partial(judge_sites, aligned, pair, judge, self._settings, excused)
-        judged = one_breakdown(aligned.alignment, judging(ranks=False))
-        judged = [self._as_the_outputs_show(aligned.alignment, each, gap) for each in judged]
-        ledger = Ledger(models[0])
-        results = SiteResults(models[0], ledger)
-        results.add_sample(aligned.alignment, judged, number)
-        return _Seen(aligned, judged, judging, out_of_range, ledger, results)
-
-    def _as_the_outputs_show(self, alignment: Alignment, judged: JudgedSite, gap: float) -> JudgedSite:
-        """Passes a site that other samples have cleared, if what differs in it now leaves the outputs as they are."""
-        site, judgement = judged.site, judged.judgement
-        is_known = all(map(self._ledger.has_run, site.node_names))
-        if not (judgement.symptom and is_known and has_no_witness(alignment, site, judged.impact, gap)):
-            return judged
-        message = f"{judgement.cause or judgement.symptom.message}, but that does not reach the outputs"
-        self._harmless[tuple(site.node_names)] = message
-        return replace(judged, judgement=Judgement())
-
-    def _add_whole_models(self, seen: _Seen, trial: Trial, number: int) -> None:
-        findings = self._of_whole_models(seen.aligned, seen.judged, trial, number)
-        if any(x.kind == "special" for x in findings):  # it takes the impacts to tell where a NaN begins
-            findings = self._of_whole_models(seen.aligned, seen.with_impacts(), trial, number)
-        for finding in findings:
-            seen.results.add_finding(finding)
-
-    def _of_whole_models(
-        self, aligned: AlignedSample, judged: Sequence[JudgedSite], trial: Trial, number: int
-    ) -> list[Finding]:
-        comparison = self._comparison
-        settings = replace(self._settings, reproducers=None)  # none for a finding that may not stand
-        stage = WholeModelStage(
-            *comparison.models,
-            aligned,
-            judged,
-            comparison.pair,
-            comparison.policy,
-            settings,
-            comparison.races,
-        )
-        findings = stage.run(number, judge=True, deployed=False).findings
-        for finding in findings:
-            if finding.kind == "special" and not stands_for_whole_model(finding, trial.strain):
-                narrowest = max(types_in(aligned.alignment.converted.graph.nodes), default=None)
-                self._left_range(narrowest.name if narrowest else "their type", trial, finding.nodes)
-        return [finding for finding in findings if stands_for_whole_model(finding, trial.strain)]
+        self._ledger.adopt(sample.ledger)
+        self._harmless |= sample.harmless
+        if sample.out_of_range and not findings:
+            nodes, type_name = next(iter(sample.out_of_range.items()))
+            self._left_range(type_name, trial, nodes)
+        return bool(findings or sample.out_of_range)
 
     def _is_news(self, finding: Finding, met: Sequence[Aim]) -> bool:
         """Tells whether a finding is another fault than the known ones, which other values can move about."""

@@ -1,0 +1,46 @@
+"""Holds what one `compare` sets against each other, for the stages that each take it through a sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxcheck.align.pairing import Pairing
+from onnxcheck.align.signature import Signature
+from onnxcheck.align.store import Store
+from onnxcheck.backends.pair import Pair
+from onnxcheck.graph.load import Loaded
+from onnxcheck.inputs.samples import Sample
+from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
+from onnxcheck.jobs.compare.sites import JudgedSite
+from onnxcheck.jobs.compare.whole_model import WholeModelStage
+from onnxcheck.jobs.settings import Settings
+from onnxcheck.judge.judgement import Policy
+from onnxcheck.judge.races import RaceSearch
+from onnxcheck.judge.sites.site import SiteJudge
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The original and the converted model, their backends, and how they are judged."""
+
+    models: tuple[Loaded, Loaded]
+    signature: Signature
+    goal: Goal
+    pair: Pair
+    policy: Policy
+    races: RaceSearch
+    settings: Settings
+
+    def align(
+        self, sample: Sample, store: Store, pairing: Pairing | None = None
+    ) -> tuple[AlignedSample, SiteJudge]:
+        """Aligns the models as `Aligner` does. The judge that comes with it remembers what that has asked."""
+        judge = SiteJudge(self.policy)
+        aligner = Aligner(self.models, self.signature, self.pair, store, judge.same_function, pairing)
+        return aligner.align(sample, self.goal), judge
+
+    def whole_models(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> WholeModelStage:
+        """Returns the stage that runs both models uncut on a sample."""
+        return WholeModelStage(
+            *self.models, aligned, judged, self.pair, self.policy, self.settings, self.races
+        )
