@@ -294,6 +294,15 @@ FAULTY = {
     "tree threshold": forest(values="0.5, 31, 0, 0, 0"),
     "tree leaf": forest(weights="1, 2, 4"),
     "tree leaf, one row at a time": forest("(float[1,8] x) => (float[1,1] y)", weights="1, 2, 4"),
+    "tree leaf, behind a projection": Case(
+        ROWS,
+        "s = MatMul(x, w) y = ai.onnx.ml.TreeEnsembleRegressor @ (s)",
+        tree("1.5, -2, 0, 0, 0"),
+        tree("1.5, -2, 0, 0, 0", weights="1, 5, 3"),
+        "y",
+        WEIGHT,
+        ML,
+    ),
     "tree comparison": forest(mode="LT"),
     "tree's missing values": forest(missing="0, 1, 0, 0, 0"),
     "one category": Case(

@@ -253,6 +253,16 @@ def _resampled(data: Array, shape: Shape, rng: np.random.Generator) -> Array:
             )
     result = np.ascontiguousarray(data[tuple(places)])
     if is_float_tensor(result):
-        with np.errstate(over="ignore"):
-            result[is_new] *= rng.uniform(0.5, 1.5, is_new.sum()).astype(result.dtype)
+        result[is_new] = _varied(result[is_new].astype(np.float64), data.astype(np.float64), rng)
     return result
+
+
+@np.errstate(all="ignore")
+def _varied(copies: Array, data: Array, rng: np.random.Generator) -> Array:
+    """Returns numbers of which half lie near these copies, and half are spread as all of `data` is."""
+    finite = data[np.isfinite(data)]
+    near = copies * rng.uniform(0.75, 1.25, copies.size)
+    if not finite.size:
+        return near
+    spread = rng.normal(finite.mean(), finite.std(), copies.size)
+    return np.where(rng.random(copies.size) < 0.5, near, np.abs(spread) if finite.min() >= 0 else spread)

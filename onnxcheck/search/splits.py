@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -56,24 +56,28 @@ class Splits:
             is_own = _own_splits(ensemble.forest, others)
             is_split = ensemble.forest.mode != Mode.LEAF
             shared = np.flatnonzero(is_split & ~is_own) if ensemble.side == 0 else np.zeros(0, int)
-            splits = np.concatenate([self._rng.permutation(x) for x in (np.flatnonzero(is_own), shared)])
-            if splits.size:
-                yield from self._for_splits(start, ensemble, splits)
+            groups = [self._rng.permutation(x) for x in (np.flatnonzero(is_own), shared) if x.size]
+            if groups:
+                yield from self._for_splits(start, ensemble, groups)
 
-    def _for_splits(self, start: Trial, ensemble: Ensemble, splits: Array) -> Iterator[Trial]:
+    def _for_splits(self, start: Trial, ensemble: Ensemble, groups: Sequence[Array]) -> Iterator[Trial]:
         observe = partial(self._features, ensemble)
         features = observe(start)
         sources = {} if features is None else self._columns(start, observe, features)
         if features is None or not sources:
-            self.left_out += splits.size
+            self.left_out += sum(splits.size for splits in groups)
+            # Many random rows still reach most leaves.
+            batch = self._resizer.with_rows(start, start.feeds, thresholds.TREE_TRIAL_ROWS)
+            yield from [replace(batch, is_decisive=True)] if batch is not start and not ensemble.side else []
             return
         width = features.shape[-1]
-        nodes, values = _cases(ensemble.forest, splits, features.dtype)
+        cases = [_cases(ensemble.forest, splits, features.dtype) for splits in groups]
+        nodes, values = map(np.concatenate, zip(*cases, strict=True))
         most_rows = min(nodes.size, thresholds.TREE_TRIAL_ELEMENTS // width)
         batch = self._resizer.with_rows(start, {x.input for x in sources.values()}, most_rows)
         rows = len(features) if batch is start else len(batch.feeds[next(iter(sources.values())).input])
         most = rows * (thresholds.TREE_TRIALS_OF_FIXED_SIZE if batch is start else thresholds.TREE_TRIALS)
-        self.left_out += np.unique(nodes[most:]).size
+        self.left_out += np.setdiff1d(nodes[most:], nodes[:most]).size
         for first in range(0, min(nodes.size, most), rows):
             chosen = np.resize(np.arange(first, min(first + rows, nodes.size)), rows)
             wanted = _rows(ensemble.forest, nodes[chosen], values[chosen], width, self._rng)
@@ -130,17 +134,17 @@ def _own_splits(forest: Forest, others: Sequence[Forest]) -> Array:
 
 @np.errstate(all="ignore")
 def _cases(forest: Forest, splits: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """Returns splits, each as often as it has values to try, and those values."""
+    """Returns splits, each as often as it has values to try, and those. Each has one before any has two."""
     limits = [forest.members.get(split, forest.threshold[split : split + 1]) for split in splits.tolist()]
     nodes, on = np.repeat(splits, [x.size for x in limits]), np.concatenate(limits)
     if is_float(dtype):
         near = on.astype(dtype)
-        values = [np.nextafter(near, dtype.type(-math.inf)), near, np.nextafter(near, dtype.type(math.inf))]
-        values += [on + way * (np.abs(on) + _CLEARANCE) * _CLEARANCE for way in (-1, 1)]
+        values = [near, *(np.nextafter(near, dtype.type(end)) for end in (math.inf, -math.inf))]
         values += [np.full(on.size, math.nan)] if forest.missing_goes_true.any() else []
+        values += [on + way * (np.abs(on) + _CLEARANCE) * _CLEARANCE for way in (1, -1)]
     else:
-        values = [np.ceil(on) - 1, np.floor(on), np.floor(on) + 1]
-    return np.repeat(nodes, len(values)), np.stack(values, axis=1).astype(np.float64).ravel()
+        values = [np.floor(on), np.floor(on) + 1, np.ceil(on) - 1]
+    return np.tile(nodes, len(values)), np.concatenate(values).astype(np.float64)
 
 
 def _rows(forest: Forest, nodes: Array, values: Array, width: int, rng: np.random.Generator) -> Array:

@@ -87,7 +87,7 @@ class CompareSearch(SearchStage):
         )
         self.run(sides, tries_scales=self._unexercised.has_differences)
         self._coverage.record_in(self._ledger)
-        self._unexercised.record_in(self._ledger, self._blamed())
+        self._unexercised.record_in(self._ledger, self._blamed().union(*self._harmless))
         for nodes, change in self._harmless.items():
             if self._blamed().isdisjoint(nodes):
                 message = f"{change}, but that does not reach the outputs"

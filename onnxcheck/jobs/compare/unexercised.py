@@ -73,16 +73,16 @@ class Unexercised:
             if x.condition and self._blamed.isdisjoint(x.nodes)
         ]
 
-    def record_in(self, ledger: Ledger, blamed: Set[str]) -> None:
-        """Writes a note for each place that is left, unless it has a finding."""
+    def record_in(self, ledger: Ledger, settled: Set[str]) -> None:
+        """Writes a note for each place that is left, unless one of its nodes is `settled` by a finding or a note."""
         places: dict[tuple[str, ...], Difference] = {}
         for each in self._open.values():
-            if blamed.isdisjoint(each.nodes) and not (each.needs_sizes and self._coverage.has_varied_sizes):
+            if settled.isdisjoint(each.nodes) and not (each.needs_sizes and self._coverage.has_varied_sizes):
                 places.setdefault(each.nodes, each)
         for each in places.values():
             message = f"{each.change}, and there was no sample {each.lacking}"
             ledger.note(Note(kind="unexercised", message=message), each.nodes)
-        if left := {*places, *filter(blamed.isdisjoint, self._weights)}:
+        if left := {*places, *filter(settled.isdisjoint, self._weights)}:
             ledger.leave_out(Gap(f"{count(len(left), 'difference')} that no sample exercised"))
 
 
