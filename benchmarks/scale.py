@@ -32,7 +32,7 @@ def chain(path, op_types, width, weight=None):
 
 def measured(label, *arguments):
     """Timed in a run of its own, since watching memory takes processor time."""
-    command = [ONNXCHECK, *arguments]
+    command = [ONNXCHECK, *arguments, *["--no-search"] * (arguments[0] in ("check", "compare"))]
     return label, seconds(command), peak_megabytes(command)[1]
 
 
