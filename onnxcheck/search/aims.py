@@ -8,13 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.graph.region import name_of
-from onnxcheck.search.conditions import Condition, Joint, Within
+from onnxcheck.search.conditions import ABOVE_ZERO, Condition, Joint, Within
 from onnxcheck.search.edges import COMPARISONS, edges_of
 from onnxcheck.search.flow import value_sources
 from onnxcheck.search.ranges import Ranges, constant_of
 
 _PASSING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_ABOVE_ZERO = 5e-324  # the smallest such float64
 
 
 class Way(NamedTuple):
@@ -99,9 +98,9 @@ def _comparison(node: ir.Node, wanted: bool) -> Condition:
     if node.op_type == "Equal" and wanted:
         return Within(name, 0, 0, minus)
     if node.op_type == "Equal":
-        either = Within(name, high=-_ABOVE_ZERO, minus=minus), Within(name, low=_ABOVE_ZERO, minus=minus)
+        either = Within(name, high=-ABOVE_ZERO, minus=minus), Within(name, low=ABOVE_ZERO, minus=minus)
         return Joint(either, every=False)
-    margin = 0.0 if node.op_type.endswith("Equal") == wanted else _ABOVE_ZERO
+    margin = 0.0 if node.op_type.endswith("Equal") == wanted else ABOVE_ZERO
     return (
         Within(name, low=margin, minus=minus)
         if is_greater == wanted

@@ -11,6 +11,9 @@ import numpy as np
 
 from onnxcheck.numerics.dtypes import Array
 
+#: The smallest float64 above zero, with which a closed interval leaves out its end.
+ABOVE_ZERO = math.ulp(0.0)
+
 #: Gives a tensor's data by its name, or None if this sample did not compute it.
 Read = Callable[[str], Array | None]
 

@@ -14,14 +14,13 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.numerics.dtypes import Array
-from onnxcheck.search.conditions import Condition, Faint, Within
+from onnxcheck.search.conditions import ABOVE_ZERO, Condition, Faint, Within
 from onnxcheck.search.ranges import Range, constant_of, operand
 
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MIRRORED = dict(zip(COMPARISONS, ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"), strict=True))
 _BENT_AT_ZERO = ("Abs", "Ceil", "Celu", "Elu", "Floor", "LeakyRelu", "PRelu", "Selu")
 _NO_LIMIT = float(np.finfo(np.float32).max)  # what exporters write for a Clip without a bound
-_TINY = 5e-324  # the smallest float64 above zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +51,9 @@ class Edge:
             return {f"has a value within {shown} of zero": Within(name, -size, size)} if is_possible else {}
 
         room_below, room_above = float(at.max()) - possible[0], possible[1] - float(at.min())
-        margin = max(thresholds.EDGE_MARGIN * size, _TINY)
+        margin = max(thresholds.EDGE_MARGIN * size, ABOVE_ZERO)
         if self.tensor.dtype and not self.tensor.dtype.is_floating_point():
-            margin = _TINY
+            margin = ABOVE_ZERO
         found: dict[str, Condition] = {}
         if room_below > 0:
             found[f"has a value below {shown}"] = Within(name, high=-min(margin, room_below / 2), minus=at)

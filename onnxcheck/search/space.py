@@ -95,10 +95,10 @@ class InputSpace:
             and self._pinned_inputs.isdisjoint(name for name, _ in axis.slots)
         ]
 
-    def needs(self, feeds: Feeds, outcome: Outcome | None = None) -> dict[str, Need | None]:
+    def needs(self, feeds: Feeds) -> dict[str, Need | None]:
         """Returns what the graph asks of the values of each tensor in a sample."""
         shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
-        return self._needs(shapes, outcome or Outcome(self._facts(shapes, {})))
+        return self._needs(shapes, Outcome(self._facts(shapes, {})))
 
     def free_floats(self, feeds: Feeds) -> dict[str, Need | None]:
         """Returns the float inputs that are data, and no masks or settings, with what they need."""
