@@ -16,6 +16,7 @@ from onnxcheck import thresholds
 from onnxcheck.jobs.check import regions, whole_model
 from onnxcheck.judge import closeness
 from onnxcheck.judge.spread import Noise, gaps
+from onnxcheck.numerics import differences
 
 UNIT = 2.0**-24
 MODELS = ["minilm", "resnet"]
@@ -49,7 +50,7 @@ def closeness_of_healthy_runtimes():
             ):
                 if expected.dtype == np.float32:
                     found[closeness.multiplies(seen.region, output)].append(
-                        closeness.measure(expected, actual, UNIT)
+                        differences.measure(expected, actual, UNIT)
                     )
         return judge(seen, policy)
 

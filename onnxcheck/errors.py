@@ -12,6 +12,10 @@ class InputError(ValueError):
     """Bad usage or input. The message names the file or option, and the cause."""
 
 
+class UserCodeError(InputError):
+    """The user's own Python code has raised `__cause__`, whose traceback starts in that code."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, with the report of what was found until then."""
 

@@ -82,6 +82,14 @@ class Finding(Symptom, frozen=True, kw_only=True):
     remarks: list[str] = []
     reproducer: str | None = None
     max_error: float | None = None  # of `compare`: the --max-error, if the finding is that it was missed
+    # Where the original is a PyTorch module. Then `nodes` are those of the ONNX file.
+    module: str | None = (
+        None  # the innermost wrong submodule, as in `named_modules()`; "" is the module itself
+    )
+    module_class: str = ""
+    module_file: str = ""  # where its `forward` is defined
+    module_line: int | None = None
+    modules: list[str] = []  # the submodule of each of the `places`
 
 
 class Note(Struct, frozen=True, kw_only=True):
@@ -100,6 +108,17 @@ class NodeResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Relative L2 errors of the node's output, where they were measured. For integers, the share that differs.
     local_error: float | None = None  # given the reference's inputs
     accumulated_error: float | None = None  # given what the candidate computed before it
+    module: str | None = None  # the PyTorch submodule whose work it does
+
+
+class ModuleResult(Struct, frozen=True, kw_only=True):
+    """One submodule of a PyTorch original."""
+
+    name: str  # as in `named_modules()`
+    class_name: str
+    status: Status  # the gravest of its own work and its children's
+    paired: bool = True  # if false, the file has no tensor for its result, and a larger site stood for it
+    local_error: float | None = None  # the worst of its own sites
 
 
 class SiteResult(Struct, frozen=True, kw_only=True):
@@ -112,6 +131,7 @@ class SiteResult(Struct, frozen=True, kw_only=True):
     precision: str = ""  # the narrower type that the site now uses, if any
     sqnr: float | None = None  # `local_error` in decibels of signal to noise
     clipped: float | None = None  # the share of values beyond the quantised range
+    module: str | None = None  # the PyTorch submodule whose work it does
 
 
 class Remedy(Struct, frozen=True, kw_only=True):
@@ -120,6 +140,7 @@ class Remedy(Struct, frozen=True, kw_only=True):
     nodes: list[str]
     relative_error: float  # of the worst output, in a run with these nodes kept
     weight_share: float = 0.0  # of the original's weights, by number, that these nodes hold
+    modules: list[str] = []  # the PyTorch submodules whose work they do
 
 
 class CaseResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -163,6 +184,7 @@ class Report(Struct, kw_only=True):
     nodes: list[NodeResult] = []
     sites: list[SiteResult] = []  # of `compare`, by falling impact
     remedy: Remedy | None = None  # of `compare`
+    modules: list[ModuleResult] = []  # of `compare` with a PyTorch module, parents before their children
     cases: list[CaseResult] = []  # of `conformance`
     not_checked: list[str] = []  # beyond what the statuses of the nodes say
     next_steps: list[str] = []  # of an inconclusive verdict: what stands in the way of a pass, and what to do

@@ -439,6 +439,49 @@ QUANTIZED_WEIGHT_MAX_GAP = 0.25
 # Tuned.
 FACTOR_MAX_REMAINDER = 0.25
 
+# --- An export of a PyTorch module: align/export/, judge/sites/exported.py, localize/export/. Its errors are those of
+# numerics/differences.py: the rms and the worst, of each element against its own size plus a typical one.
+
+# A tensor of the file is one of the module's if, made from the same inputs, it is within this many units in rms.
+# Tuned: two libraries' products and norms mostly are, and a factor of 1 + 3e-6 is not. A pair beyond it needs a proof.
+EXPORT_PAIR_UNITS = 8
+
+# ... and the worst element may be this many times as far off as the rms.
+# Tuned: among a million normal errors the worst is 5 deviations, and rows of other sizes triple that.
+EXPORT_WORST_OVER_RMS = 16
+
+# A site is another function if it is further from the module's float64 result than this many times PyTorch is itself.
+# Tuned.
+EXPORT_OWN_ERROR_FACTOR = 4
+
+# ... and further than this many units.
+# Derived: twice as far as a pair can be, so that two tensors that were paired by chance make no finding.
+EXPORT_SAME_UNITS = 2 * EXPORT_PAIR_UNITS
+
+# PyTorch's own error in an element is a step of the function, and no rounding, beyond this many units.
+# Tuned: 0.4% in float32.
+EXPORT_STEP_UNITS = 2**16
+
+# A pair is proved by one of this many ops that follow it, not counting those that only move elements.
+# Tuned.
+EXPORT_PROOF_OPS = 4
+
+# After this many of the module's ops in a row with no pair, a large fault is looked for among them.
+# Tuned: more than a fused attention or a folded block replaces.
+EXPORT_LOST_OPS = 12
+
+# A finding stands for all submodules whose weights differ, if they are more than this many.
+# Tuned: one or two were edited, and more come from another checkpoint.
+EXPORT_MAX_WEIGHT_FINDINGS = 3
+
+# Python may branch on a size, so an axis is also tried at up to this many times its size in the example.
+# Tuned: from the usual example of 8 to 16 tokens, that passes windows and blocks of 512.
+EXPORT_MAX_GROWTH = 64
+
+# ... as long as the file's tensors then take no more than this many bytes together.
+# Tuned: about a second on one core.
+EXPORT_GROWN_BYTES = 256 << 20
+
 # --- The bound of a sum: numerics/summation.py
 
 # Adding K terms one at a time, the least accurate order in use, errs by sqrt(K) times this share of their norm.

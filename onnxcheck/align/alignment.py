@@ -14,6 +14,7 @@ from onnxcheck.align.views import View
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.graph.region import Region
+from onnxcheck.graph.traced import is_traced
 from onnxcheck.numerics.distance import distance
 
 
@@ -35,12 +36,24 @@ class Site:
     unit: float = 0.0  # of that type, or of a narrow float that both models have
     error: float = 0.0  # the `distance` of the results, given the same inputs
     failure: Failure | None = None  # of the converted nodes
-    copied: bool = False  # the same nodes on the same backend, or a random op: it did not need to run
+    copied: bool = (
+        False  # it did not need to run: it is a copy on the same backend, random, or known to agree
+    )
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether the original's nodes are the traced ops of a PyTorch module."""
+        return is_traced(self.original)
+
+    @property
+    def named(self) -> Region:
+        """The side by whose nodes a report goes: the original, unless it is no ONNX model."""
+        return self.converted if self.is_exported else self.original
 
     @property
     def node_names(self) -> list[str]:
-        """The names of the original's nodes, as the user knows them."""
-        return own_names(self.original)
+        """The names of those nodes, as the user knows them."""
+        return own_names(self.named)
 
 
 def own_names(region: Region) -> list[str]:

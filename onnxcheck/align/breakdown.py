@@ -50,6 +50,8 @@ def break_of(alignment: Alignment, site: Site) -> Break:
     suspects = alignment.converted.graph.carve([failing], []).nodes
     breaches = ((node, invalidity(node, opsets, site.failure)) for node in suspects)
     node, breach = next((each for each in breaches if each[1]), (failing, ""))
+    if site.is_exported:
+        return Break([own_name(node)], [breach] if breach else [])
     same = _counterpart(alignment, site, node)
     names = [own_name(same)] if same else site.node_names
     if breach:

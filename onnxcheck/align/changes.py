@@ -19,7 +19,9 @@ _SHOWN_OPS = 6
 
 
 def changes(alignment: Alignment, site: Site, *, is_wrong: bool = True) -> list[Change]:
-    """Returns what the conversion changed in a site, settings first."""
+    """Returns what the conversion changed in a site, settings first. An export's nodes have no counterparts."""
+    if site.is_exported:
+        return []
     before, after = _working_nodes(alignment, site)
     if described := site_changes(alignment.original, before, after):
         return [Change("attribute", description) for description in described]
@@ -37,6 +39,8 @@ def settings_changed(alignment: Alignment, site: Site, *, with_constants: bool =
 
     Constants count only where the ops are the same, since a fusion rewrites them.
     """
+    if site.is_exported:
+        return
     before, after = _working_nodes(alignment, site)
     same_ops = list(map(op_of, before)) == list(map(op_of, after))
     couples = zip(before, after, strict=True) if same_ops else _couples_by_op(before, after)

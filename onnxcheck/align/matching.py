@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from onnxcheck.align.flat_graph import results
 from onnxcheck.align.trace import Trace
 from onnxcheck.align.views import Grid, Layout, Shape, View, can_hold, layouts
 from onnxcheck.backends.base import Value
+from onnxcheck.numerics.differences import sample_of
 from onnxcheck.numerics.distance import l2
 from onnxcheck.numerics.dtypes import Array, is_float
 
@@ -83,17 +83,8 @@ def _is_numeric(data: Value) -> bool:
     return isinstance(data, np.ndarray) and data.dtype.kind not in "OSUTc"
 
 
-@lru_cache(256)
-def _places(size: int) -> Array:
-    return (
-        np.arange(size)
-        if size <= thresholds.GAP_SAMPLE_ELEMENTS
-        else np.random.default_rng(0).integers(size, size=thresholds.GAP_SAMPLE_ELEMENTS)
-    )
-
-
 def _sampled(data: Array) -> Array:
-    return np.asarray(data.flat[_places(data.size)]).astype(np.float64)
+    return sample_of(data, thresholds.GAP_SAMPLE_ELEMENTS)
 
 
 @np.errstate(all="ignore")

@@ -1,4 +1,4 @@
-"""Runs regions of one model on one backend, with any Python kernels in them run in this process."""
+"""Runs regions of one model on one backend, with any Python kernels or traced ops run in this process."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,7 @@ from onnxcheck.backends.pair import run_region
 from onnxcheck.backends.placement import fell_back
 from onnxcheck.backends.worker import Worker
 from onnxcheck.custom_ops.registry import kernel_of
+from onnxcheck.graph import traced
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.numerics.dtypes import to_onnx
 
@@ -27,6 +28,8 @@ class RegionRunner:
         self, region: Region, read: Callable[[ir.Value], Value], *, keep: bool = False
     ) -> list[Value] | Failure:
         """Returns the region's outputs. `read` gives each input, and `keep` holds on to the session."""
+        if traced.is_traced(region):
+            return _replayed(region, read)
         inputs = {name_of(value): read(value) for value in region.inputs}
         for value in region.inputs:  # one may come from a node that could not run
             learn_type(value, inputs[name_of(value)])
@@ -52,6 +55,13 @@ class RegionRunner:
                 learn_type(value, data)
                 known[value] = data
         return [known[value] for value in region.outputs]
+
+
+def _replayed(region: Region, read: Callable[[ir.Value], Value]) -> list[Value] | Failure:
+    try:
+        return traced.replay(region, {value: read(value) for value in region.inputs})
+    except traced.ReplayError as error:
+        return Failure("error", str(error))
 
 
 def learn_type(value: ir.Value, data: Value) -> None:

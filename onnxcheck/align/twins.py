@@ -190,10 +190,9 @@ class TwinChooser:
 
     def _stays_inside(self, value: ir.Value) -> bool:
         """Tells whether a tensor must have no twin. One that is only (de)quantised next belongs to its site."""
-        if value in self._guidance.unpaired or _lacks_its_scale(value):
+        if value in self._guidance.unpaired or lacks_its_scale(value):
             return value not in self._guidance.fixed
-        readers = {node.op_type for node in self._converted.graph.readers.get(value, ())}
-        return not self._original_has_codes and readers in ({"QuantizeLinear"}, {"DequantizeLinear"})
+        return not self._original_has_codes and is_only_requantized(self._converted, value)
 
 
 class _Hints:
@@ -229,7 +228,13 @@ def _names(value: ir.Value) -> set[str]:
     return names
 
 
-def _lacks_its_scale(value: ir.Value) -> bool:
+def is_only_requantized(trace: Trace, value: ir.Value) -> bool:
+    """Tells whether all that happens to a tensor is that it is quantised, or dequantised."""
+    readers = {node.op_type for node in trace.graph.readers.get(value, ())}
+    return readers in ({"QuantizeLinear"}, {"DequantizeLinear"})
+
+
+def lacks_its_scale(value: ir.Value) -> bool:
     """Tells whether a tensor is one of the two factors of a dynamically quantised product: sums, or scales."""
     node = value.producer()
     assert node is not None

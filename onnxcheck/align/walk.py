@@ -39,11 +39,16 @@ class Walk:
     histories: dict[ir.Value, _History] = field(default_factory=dict)
 
     @classmethod
-    def through(cls, original: Trace, converted: Trace, guidance: Guidance) -> "Walk":
-        """Walks the whole converted model."""
+    def before(cls, original: Trace, converted: Trace, guidance: Guidance) -> "Walk":
+        """Returns a walk that has visited no node yet."""
         twins = {value: guidance.fixed[value] for value in converted.inputs.values()}
         taken = {twin.original for twin in twins.values()}
-        walk = cls(Alignment(original, converted, twins), TwinChooser(original, converted, guidance), taken)
+        return cls(Alignment(original, converted, twins), TwinChooser(original, converted, guidance), taken)
+
+    @classmethod
+    def through(cls, original: Trace, converted: Trace, guidance: Guidance) -> "Walk":
+        """Walks the whole converted model."""
+        walk = cls.before(original, converted, guidance)
         walk.visit(converted.graph.nodes)
         return walk
 
@@ -51,6 +56,10 @@ class Walk:
         """Runs each of these converted nodes, and pairs its outputs where it can."""
         for node in nodes:
             self._step(node)
+
+    def accept(self, value: ir.Value, twin: Twin, error: float) -> None:
+        """Pairs a tensor whose site is known to be right, without running that."""
+        self.alignment.sites[value] = replace(self._pair(value, twin), copied=True, error=error)
 
     def copy(self) -> "Walk":
         """Returns a walk that can try other pairs without changing this one."""

@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from onnxcheck.cli.startup import tune
-from onnxcheck.errors import InputError
+from onnxcheck.errors import InputError, UserCodeError
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 4, 130
 
@@ -19,6 +19,9 @@ def main() -> None:
     except InputError as error:
         from onnxcheck.report.words import printable
 
+        if isinstance(error, UserCodeError):
+            lines = "".join(traceback.format_exception(error.__cause__)).splitlines()
+            print("\n".join(map(printable, lines)), file=sys.stderr)
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except KeyboardInterrupt:

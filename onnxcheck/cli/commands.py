@@ -110,7 +110,11 @@ def run(output: Path | None, **options: Any) -> None:
 @o.reproducers
 @o.reports
 def compare(**options: Any) -> None:
-    """Validate a conversion: find what it broke, and rank what it cost."""
+    """Validate a conversion: find what it broke, and rank what it cost.
+
+    ORIGINAL is an ONNX file, or a PyTorch module as net.py:build or package.module:build. That function returns
+    the module, (module, args) or (module, args, kwargs).
+    """
     _prepare(options).conclude(partial(onnxcheck.compare, **options))
 
 

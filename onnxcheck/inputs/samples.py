@@ -38,6 +38,7 @@ class Sample:
     label: str
     load: Callable[[], dict[str, Value]]
     generated: list[str]  # one line for each generated input
+    is_example: bool = False  # it came with a PyTorch module, and so needs no --inputs
 
     @property
     def feeds(self) -> dict[str, Value]:

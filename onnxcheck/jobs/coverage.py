@@ -20,10 +20,13 @@ _SHOWN = 4
 class Coverage:
     """What has run of one model, or of an original and a converted one."""
 
-    def __init__(self, models: Sequence[Loaded], space: InputSpace) -> None:
+    def __init__(self, models: Sequence[Loaded | None], space: InputSpace) -> None:
+        """An original that is no graph is None among `models`."""
         self.space = space
         #: The ways that no sample has taken, each with its If or Loop.
-        self.untaken = {way: node for side, x in enumerate(models) for way, node in ways_in(x.model, side)}
+        self.untaken = {
+            way: node for side, x in enumerate(models) if x for way, node in ways_in(x.model, side)
+        }
         self._aim_at = cache(aim_at_way)
         self._sizes: dict[str, set[int]] = {}
 

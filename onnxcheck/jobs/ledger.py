@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import onnx_ir as ir
 
@@ -118,7 +118,9 @@ class Ledger:
         results = {}
         for node in self._loaded.model.graph.all_nodes():
             status, reason = self._status_of(node)
-            errors = {field: float(x) for field, x in self._errors.get(node, {}).items() if x < math.inf}
+            errors: dict[str, Any] = {
+                field: float(x) for field, x in self._errors.get(node, {}).items() if x < math.inf
+            }
             name = name_of(node)
             results[name] = NodeResult(
                 name=name, op_type=node.op_type, status=status, reason=reason, **errors
@@ -149,6 +151,11 @@ class Ledger:
             return status
         # Zeros beside real outputs, as of a mask without padding, are like a branch that was not taken.
         return "unreached" if has_real_output else "vacuous"
+
+
+def gravest(statuses: Iterable[Status]) -> Status:
+    """Returns the status that stands for all of these."""
+    return min(statuses, key=_rank)
 
 
 def _rank(status: Status) -> int:

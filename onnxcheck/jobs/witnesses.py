@@ -65,13 +65,14 @@ def _write(place: Path, opening: str, sample: Sample, command: Sequence[str], fo
             str(folder / WITNESS),
             f"`{WITNESS}` has inputs of the whole model that show the fault.",
         )
+    elif sample.is_example:
+        inputs, text = "", "The module's example shows the fault."
     elif Path(sample.label).exists():
         inputs, text = sample.label, "The inputs that were given show the fault."
     else:
         inputs, text = "INPUTS", "`INPUTS` stands for the inputs that were given."
-    section = {
-        f"## In the whole model\n\n{text} {_OTHER_OPTIONS}": [shlex.join([*command, "--inputs", inputs])]
-    }
+    command = [*command, "--inputs", inputs] if inputs else command
+    section = {f"## In the whole model\n\n{text} {_OTHER_OPTIONS}": [shlex.join(command)]}
     with staged(place / "README.md") as stage:
         stage.write_text(f"{opening}\n{markdown(section)}", encoding="utf-8")
 

@@ -7,20 +7,20 @@ so does not see what happens to elements far below that.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.graph.region import Region, subgraphs
+from onnxcheck.graph.traced import call_of
 from onnxcheck.judge.judgement import Policy
-from onnxcheck.numerics.distance import error_chunks, inner, l2, pairs, same_bytes, working_type
-from onnxcheck.numerics.dtypes import Array, is_float
+from onnxcheck.numerics.differences import Differences, measure
+from onnxcheck.numerics.distance import pairs, same_bytes
+from onnxcheck.numerics.dtypes import is_float
 from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.evaluate import Value
 
-_SAMPLE = 1024  # elements from which a typical size is taken
 # A vendor's op is known to us by its name alone, such as FusedConv or MatMulNBits.
 _PRODUCT_WORDS = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 _NEVER_ROUNDING = {
@@ -32,14 +32,6 @@ _NEVER_ROUNDING = {
     "SpaceToDepth", "Split", "SplitToSequence", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unique",
     "Unsqueeze", "Where",
 }  # fmt: skip
-
-
-class Differences(NamedTuple):
-    """How two tensors differ, in units of rounding of each element's size plus the typical size."""
-
-    worst: float
-    rms: float
-    bias: float  # the mean, signed away from zero: what a wrong factor shows and noise does not
 
 
 def differ_by_rounding(
@@ -68,28 +60,14 @@ def multiplies(region: Region, output: ir.Value) -> bool:
 
 def rounds(region: Region, output: ir.Value) -> bool:
     """Tells whether arithmetic has a part in an output, which else is only copied together."""
+    if all(calls := list(map(call_of, region.nodes))):
+        return any(call and not call.moves for call in calls)
     return not _NEVER_ROUNDING.issuperset(_op_types_behind(region, output))
 
 
 def only_copies(node: ir.Node) -> bool:
     """Tells whether each element of a node's result is one of its inputs', or a constant, but for its sign."""
     return node.op_type in _NEVER_ROUNDING and node.op_type not in ("Cast", "CastLike")
-
-
-@np.errstate(all="ignore")
-def measure(expected: Array, actual: Array, unit: float) -> Differences:
-    """Measures how two float tensors differ."""
-    floor = max(_typical_size(expected), float(np.finfo(working_type(expected)).smallest_normal))
-    worst = squares = bias = 0.0
-    for values, errors in error_chunks(expected, actual):
-        scale = np.abs(values)
-        scale += floor
-        errors /= scale
-        worst = max(worst, float(errors.max(initial=0)), -float(errors.min(initial=0)))
-        squares += inner(errors, errors)
-        bias += inner(errors, np.divide(values, scale, out=scale))
-    count = max(expected.size, 1)
-    return Differences(worst / unit, math.sqrt(squares / count) / unit, abs(bias) / count / unit)
 
 
 def _limits(unit: float, multiplies: bool) -> Differences:
@@ -107,17 +85,6 @@ def _is_within(found: Differences, limits: Differences, count: int) -> bool:
         and found.rms <= limits.rms
         and found.bias <= limits.bias + chance
     )
-
-
-def _typical_size(array: Array) -> float:
-    """Returns the rms of a sample, kept from growing with a few huge elements or with an attention mask."""
-    if not array.size:
-        return 0.0
-    sample = array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLE)].astype(np.float64)
-    sizes = np.abs(sample[(sample != 0) & (sample > thresholds.MASKED_BELOW) & (sample < np.inf)])
-    if not sizes.size:
-        return 0.0
-    return min(l2(sizes) / math.sqrt(sizes.size), thresholds.TYPICAL_SIZE_MEDIANS * float(np.median(sizes)))
 
 
 def _op_types_behind(region: Region, output: ir.Value) -> Iterator[str]:

@@ -41,6 +41,8 @@ def range_left_by_site(
         return site.narrowed.name  # ranges were calibrated on other data than a search makes
     if strain is Strain.NONE or _holds_another_constant(alignment, site):
         return ""
+    if site.is_exported and judgement.whatever_the_type and strain is Strain.DEGENERATE:
+        return ""  # the sides differ in float64, whose range values of the usual scale do not leave
     made = (value for node in site.converted.nodes for value in node.outputs if value in alignment.keys)
     tensors = [*map(alignment.given, site.converted.inputs), *map(alignment.computed, made)]
     strained = _strained_type(tensors, policy.candidate)

@@ -47,7 +47,7 @@ def judge_values(
     sides = _Sides(region, inputs, results, policy)
     judgement = replace(sides.judge(), differences=sides.differences)
     if judgement.status == "pass":
-        judgement = replace(judgement, vacuous=_vacuity(region, next(iter(results.values()))))
+        judgement = replace(judgement, vacuous=vacuity(region, next(iter(results.values()))))
     roundings = name_roundings(region, inputs, results) if sides.unequal or judgement.symptom else ""
     return judgement.noting(Note(kind="rounding", message=roundings)) if roundings else judgement
 
@@ -233,7 +233,7 @@ def _beyond_tolerances(outputs: Iterable[_Output], atol: float, rtol: float) -> 
     return None
 
 
-def _vacuity(region: Region, results: Sequence[Value]) -> str:
+def vacuity(region: Region, results: Sequence[Value]) -> str:
     """Says why a pass with these results proves little, or returns "" if it does prove something."""
     form = _trivial_form(region, results)
     return form and f"the result is {form} on these inputs, so the pass proves little"

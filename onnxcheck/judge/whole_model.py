@@ -12,7 +12,7 @@ from typing import Literal
 
 from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.outcome import Failure, Outcome, Outputs
+from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.pair import Observation, Pair
 from onnxcheck.backends.worker import Job
 from onnxcheck.findings import Note, Symptom
@@ -84,7 +84,7 @@ def judge_whole_model(run: WholeRun, parts: Parts, policy: Policy) -> Judgement:
     return replace(of_threads, shrink_above=judgement.shrink_above)
 
 
-def judge_failed_whole_model(failure: Failure, on_reference: Callable[[], Outcome]) -> Judgement:
+def judge_failed_whole_model(failure: Failure, on_reference: Callable[[], object]) -> Judgement:
     """Judges a model that gave no outputs. `on_reference` runs its counterpart whole on the reference."""
     if failure.kind == "unsupported":
         return Judgement("unsupported", failure.message)

@@ -1,10 +1,11 @@
 """Writes the reproducer of a wrong conversion: the same part of both models, and a script that runs the two."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 from msgspec.structs import replace
 
 from onnxcheck.align.views import View
@@ -12,6 +13,8 @@ from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure, Outcome
 from onnxcheck.backends.pair import Pair, run_region
 from onnxcheck.findings import Finding
+from onnxcheck.graph.region import Region
+from onnxcheck.graph.traced import described
 from onnxcheck.localize.excerpt import excerpt
 from onnxcheck.localize.readme import environment, facts, markdown, title
 from onnxcheck.localize.reproducer import new_folder, save_with_data
@@ -19,6 +22,8 @@ from onnxcheck.localize.script import fill, loader_of, verify, worst_element
 from onnxcheck.localize.submodel import Submodel
 from onnxcheck.numerics.distance import distance
 from onnxcheck.numerics.dtypes import Array
+
+_RECORDED, _RECORDED_OPSETS = "recorded_from_pytorch", {"": 21}
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,14 @@ class Counterparts:
     view: View  # in which the converted part holds that output
     options: Mapping[str, str] = field(default_factory=dict)  # that the candidate needs to show the fault
     caveat: str = ""  # what the script cannot tell
+
+
+def recorded_part(result: Array, ops: Sequence[ir.Node]) -> Submodel:
+    """Returns a part that hands on what a PyTorch module's ops have made, so that the script needs no torch."""
+    source = ir.Value(name=_RECORDED, type=ir.TensorType(ir.DataType.from_numpy(result.dtype)))
+    node = ir.node("Identity", [source], outputs=[ir.Value(name="result", type=source.type)], name="recorded")
+    node.doc_string = "\n".join(map(described, ops))
+    return Submodel.of(Region.carve([node], node.outputs, _RECORDED_OPSETS), {_RECORDED: result})
 
 
 def write_conversion_reproducer(parent: Path, finding: Finding, parts: Counterparts, pair: Pair) -> Finding:
@@ -105,7 +118,12 @@ def _readme(finding: Finding, parts: Counterparts, pair: Pair) -> str:
     caveat = [f"note:       {parts.caveat}"] if parts.caveat else []
     sections = {
         f"{title(finding)}: {finding.kind} fault in a conversion": [*facts(finding, finding), *caveat],
-        "## Original": excerpt(parts.original).splitlines(),
+        "## Original": [
+            *parts.original.nodes[-1].doc_string.splitlines(),
+            *excerpt(parts.original).splitlines(),
+        ]
+        if _RECORDED in parts.original.feeds
+        else excerpt(parts.original).splitlines(),
         "## Converted": excerpt(parts.converted).splitlines(),
         "## To reproduce\n\n`original_data` and `converted_data` have each model's inputs, and the output that it "
         "gave. The script exits non-zero while the converted one fails or differs.": ["python reproduce.py"],

@@ -19,7 +19,12 @@ def ranking(report: Report, verbose: bool) -> Iterator[str]:
         impact, error = ("special" if x is None else f"{x:.2g}" for x in (site.impact, site.local_error))
         sqnr = "" if site.sqnr is None else f"{site.sqnr:.0f} dB"
         clipped = "" if site.clipped is None else f"{site.clipped:.2%}"
-        yield f"{impact:>9} {error:>9} {sqnr:>8} {clipped:>7}  {site.precision:8} {words.span(site.nodes)}"
+        where = (
+            f"{site.module} ({', '.join(dict.fromkeys(site.op_types))})"
+            if site.module
+            else words.span(site.nodes)
+        )
+        yield f"{impact:>9} {error:>9} {sqnr:>8} {clipped:>7}  {site.precision:8} {where}"
     if not verbose and (rest := report.sites[_MOST_SITES:]):
         yield f"{words.count(len(rest), 'more site')} with --verbose"
 

@@ -22,11 +22,9 @@ def line(label: str, style: str, text: str = "") -> Text:
 
 
 def _lines(report: Report, verbose: bool) -> Iterator[Text]:
-    original = f"{report.model} on " if report.converted else ""
+    against = words.original(report) if report.converted else report.reference
     yield line(
-        "",
-        "",
-        f"{report.converted or report.model or report.job}: {report.candidate} against {original}{report.reference}",
+        "", "", f"{report.converted or report.model or report.job}: {report.candidate} against {against}"
     )
     for generated in report.generated if verbose else report.generated[:6]:
         yield line("generated ", "dim", generated)
@@ -56,6 +54,8 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
     if not verbose and len(report.notes) > _MOST_NOTES:
         yield line(f"{words.count(len(report.notes) - _MOST_NOTES, 'more note')} with --verbose", "dim")
     if verbose:
+        for module in (each for each in report.modules if not each.paired):
+            yield line(f"{'unpaired':12}", "yellow", f"{module.class_name} {module.name}")
         for node in report.nodes:
             if node.status in words.GAPS:
                 yield line(

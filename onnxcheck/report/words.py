@@ -54,11 +54,22 @@ def headline(finding: Finding) -> str:
     if finding.max_error is not None:
         return f"the conversion misses --max-error {finding.max_error:g}"
     ops = finding.op_types
+    if finding.module_class and not finding.optimizers:
+        return f"{_EFFECTS[finding.kind]} in {module_name(finding.module or '')} ({finding.module_class})"
     where = ", ".join(ops) if 0 < len(ops) <= 4 else count(len(ops or finding.nodes), "node")
     where += f", with {finding.condition}" if finding.condition else ""
     if finding.optimizers:
         return f"{finding.optimizers[0]} causes {_EFFECTS[finding.kind]} in {where}"
     return f"{_EFFECTS[finding.kind]} in {where}"
+
+
+def module_name(name: str) -> str:
+    return f"submodule {name}" if name else "the module itself"
+
+
+def original(report: Report) -> str:
+    """What the converted model is held against."""
+    return f"{report.model} in PyTorch" if report.modules else f"{report.model} on {report.reference}"
 
 
 def location(finding: Finding) -> str:
@@ -76,7 +87,10 @@ def evidence(finding: Finding, report: Report) -> list[tuple[str, str]]:
         "both": "both",
         "unknown": "unknown: the sides differ, and nothing could say which is right",
     }
-    rows = [("wrong side", sides[finding.wrong_side]), ("symptom", finding.message)]
+    rows = [("forward", f"{finding.module_file}:{finding.module_line}")] * bool(finding.module_file)
+    if others := [name for name in dict.fromkeys(finding.modules) if name != finding.module]:
+        rows.append(("also in", span(others)))
+    rows += [("wrong side", sides[finding.wrong_side]), ("symptom", finding.message)]
     if worst := finding.worst:
         allowed = f" +- {worst.allowed}" if worst.allowed else ""
         rows.append(("worst", f"{worst.index}  got {worst.got}, right {worst.right}{allowed}"))

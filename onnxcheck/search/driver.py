@@ -8,6 +8,8 @@ From each sample, and from each trial that opens a new branch:
 4. Categories (`categories`), the splits of trees (`splits`), and patterns and scales of floats (`patterns`) are tried.
 5. Aims that are left are approached again, from the trial that came closest.
 
+Where one side is code, `code` adds to the second and fourth step.
+
 A job judges a trial node by node, which is slow, so it gets only those that meet an aim, are decisive, or on
 which the outputs part much further than on the sample.
 """
@@ -21,6 +23,7 @@ from onnxcheck import thresholds
 from onnxcheck.search.aims import Aim
 from onnxcheck.search.approach import Approach
 from onnxcheck.search.categories import category_trials
+from onnxcheck.search.code import CodePatterns, CodeResizer
 from onnxcheck.search.overflow import first_overflow
 from onnxcheck.search.patterns import Patterns
 from onnxcheck.search.scout import Scout
@@ -54,8 +57,9 @@ class Search:
     def __init__(self, job: Job, space: InputSpace, scout: Scout, *, tries_scales: bool) -> None:
         self._job, self._space, self._scout = job, space, scout
         op_types = {node.op_type for side in scout.sides for node in side.loaded.model.graph.all_nodes()}
-        self._patterns = Patterns(space, op_types, always=tries_scales)
-        self._resizer = Resizer(space, scout)
+        is_code = any(side.code for side in scout.sides)
+        self._patterns = (CodePatterns if is_code else Patterns)(space, op_types, always=tries_scales)
+        self._resizer = (CodeResizer if is_code else Resizer)(space, scout)
         self.splits = Splits(self._resizer)
         self._starts: list[Trial] = []
         self._done: set[Aim] = set()  # met by a trial, whatever the job made of it

@@ -88,13 +88,17 @@ class Patterns:
             changes += [(_tied, "tied values", Strain.DEGENERATE)]
             changes += [(lambda x: -np.abs(x), "negative values", Strain.EXAGGERATED)]
             changes += [(np.abs, "positive values", Strain.EXAGGERATED)]
-        if self._has(_ROUTING_NAN):
+        if self._graph_has(_ROUTING_NAN):
             changes += [(self._with_missing, "missing values", Strain.DEGENERATE)]
-        if self._has(("IsInf",)):
+        if self._graph_has(("IsInf",)):
             yield from self._with_infinities(start)
         yield from filter(None, (self._floats(start, *change) for change in changes))
 
     def _has(self, parts: tuple[str, ...]) -> bool:
+        """Tells whether the models may have one of these ops."""
+        return self._graph_has(parts)
+
+    def _graph_has(self, parts: tuple[str, ...]) -> bool:
         return any(part in op_type for op_type in self._op_types for part in parts)
 
     @np.errstate(all="ignore")
@@ -160,7 +164,7 @@ class Patterns:
         if needs:
             repeated = {name: np.full_like(start.feeds[name], start.feeds[name].flat[0]) for name in needs}
             # A race between repeated writes shows only in the many runs that judging gives them.
-            yield start.changed(repeated, "repeated indices", is_decisive=self._has(("Scatter",)))
+            yield start.changed(repeated, "repeated indices", is_decisive=self._graph_has(("Scatter",)))
         if ends := {name: x.high for name, x in needs.items() if x and x.low == 0 < x.high < math.inf}:
             inputs = {name: start.feeds[name].copy() for name in ends}
             for name, last in ends.items():

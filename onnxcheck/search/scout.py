@@ -42,6 +42,8 @@ class Side:
     encode: Callable[[Feeds], Feeds | None] = dict  # None if it is declared not to take such inputs
     decode: Callable[[Feeds], Feeds] = dict
     names: Mapping[str, str] = field(default_factory=dict)  # the first side's, of inputs that have others
+    # Of a model that is code, for which `loaded` only stands in. It returns None for inputs that it fails on.
+    code: Callable[[Feeds], Feeds | None] | None = None
 
 
 class Scout(ExitStack):
@@ -109,6 +111,9 @@ class Scout(ExitStack):
 
     def _outputs(self, trial: Trial, number: int, feeds: Feeds) -> Feeds | None:
         side, whole = self.sides[number], self._wholes[number]
+        if side.code:
+            self._start_run(trial, number)
+            return side.code(feeds)
         names = [name_of(value) for value in side.loaded.model.graph.outputs]
         patience, size = self._start_run(trial, number), weight_bytes(side.loaded.model)
         outcome = side.worker.run(

@@ -33,14 +33,16 @@ class Resizer:
         yield from filter(None, [all_odd])
         for axis, size in sizes.items():
             if not all_odd:
-                options = [x for other in (odd[axis], 2 * size, size // 2) for x in _ways(sizes, axis, other)]
+                options = [
+                    x for other in (odd[axis], 2 * size, size // 2) for x in ways_to(sizes, axis, other)
+                ]
                 yield from filter(None, [self._accepted(start, options, is_decisive=True)])
-            yield from filter(None, [self._accepted(start, _ways(sizes, axis, 1))])
+            yield from filter(None, [self._accepted(start, ways_to(sizes, axis, 1))])
         if len(sizes) > 1:
             yield from filter(None, [self._accepted(start, [dict.fromkeys(sizes, 1)])])
         for axis in sizes:
             for size in sorted(self._limits(start, sizes, axis) - {1, sizes[axis]}):
-                yield from filter(None, [self._accepted(start, _ways(sizes, axis, size))])
+                yield from filter(None, [self._accepted(start, ways_to(sizes, axis, size))])
 
     def with_sizes(self, start: Trial, sizes: Sizes, *, is_decisive: bool = False) -> Trial | None:
         """Returns a trial with these sizes, if they are new and the graph's shapes allow them."""
@@ -67,7 +69,7 @@ class Resizer:
         return None
 
     def _limits(self, start: Trial, sizes: Sizes, axis: Axis) -> set[int]:
-        options = (x for size in (2 * sizes[axis], sizes[axis] + 1) for x in _ways(sizes, axis, size))
+        options = (x for size in (2 * sizes[axis], sizes[axis] + 1) for x in ways_to(sizes, axis, size))
         other = next(filter(None, (self.with_sizes(start, x) for x in options)), None)
         found = []
         for side, limits in zip(self.scout.sides, self._of_sides, strict=False):
@@ -83,7 +85,7 @@ class Resizer:
         return [Limits(model) for model in dict.fromkeys(side.loaded.model for side in self.scout.sides)]
 
 
-def _ways(sizes: Sizes, axis: Axis, size: int) -> list[Sizes]:
+def ways_to(sizes: Sizes, axis: Axis, size: int) -> list[Sizes]:
     """Returns the ways to give an axis a size: alone, with what may be tied to it, and with small others."""
     others = [x for x in sizes if x is not axis]
     ways = [{axis: size}]

@@ -127,6 +127,11 @@ class InputSpace:
                 changed[name] = generate(self.signature[name], after[name], need, self.rng)
         return changed
 
+    def bytes_with(self, feeds: Feeds, sizes: Mapping[Axis, int]) -> int:
+        """Returns what all of the model's tensors would take together, if axes had these sizes."""
+        shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
+        return _total_bytes(self._rehearse(_with_sizes(shapes, self._with_totals(feeds, sizes)), {}))
+
     def has_room_for(self, feeds: Feeds, start: Feeds) -> bool:
         """Tells whether a sample stays within the memory limit, though the values of some inputs are sizes.
 
@@ -191,14 +196,10 @@ class InputSpace:
         Where shapes cannot be foreseen, each such node is taken to hold a square of the longest new axis.
         """
 
-        def total(outcome: Outcome) -> int:
-            known = (fact for fact in outcome.facts.values() if fact.sizes is not None and fact.dtype)
-            return sum(math.prod(x.sizes or ()) * _element_bytes(x.dtype) for x in known)
-
         unforeseen = sum(not now.facts.get(node.outputs[0], Fact()).sizes for node in self._heavy_nodes)
         unforeseen += _SQUARES_OF_DATA_SIZES * self._has_sizes_from_data
-        needed = total(now) + unforeseen * _WIDEST_ELEMENT * longest**2
-        fits = needed <= max(thresholds.SEARCH_MAX_BYTES, total(was))
+        needed = _total_bytes(now) + unforeseen * _WIDEST_ELEMENT * longest**2
+        fits = needed <= max(thresholds.SEARCH_MAX_BYTES, _total_bytes(was))
         self.refused_for_memory |= not fits
         return fits
 
@@ -221,6 +222,11 @@ def steering_facts(model: ir.Model, feeds: Feeds) -> dict[ir.Value, Fact]:
         for value, data in given.items()
         if isinstance(data, np.ndarray) and isinstance(value.type, ir.TensorType)
     }
+
+
+def _total_bytes(outcome: Outcome) -> int:
+    known = (fact for fact in outcome.facts.values() if fact.sizes is not None and fact.dtype)
+    return sum(math.prod(x.sizes or ()) * _element_bytes(x.dtype) for x in known)
 
 
 def _may_steer(data: object) -> bool:

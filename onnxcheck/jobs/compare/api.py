@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from onnxcheck import defaults
 from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath
 from onnxcheck.findings import Report
+from onnxcheck.jobs.compare.export.source import is_module, open_module
 from onnxcheck.jobs.settings import Progress, Settings, listed
 
 if TYPE_CHECKING:
@@ -19,9 +21,9 @@ if TYPE_CHECKING:
 
 
 def compare(
-    original: ModelSource,
+    original: ModelSource | Any,
     converted: ModelSource,
-    inputs: InputSource = None,
+    inputs: InputSource | Any = None,
     *,
     candidate: str = defaults.REFERENCE,
     reference: str = defaults.REFERENCE,
@@ -46,6 +48,9 @@ def compare(
 
     The arguments are the options of `onnxcheck compare`, with `names` for `--map`. Inputs, outputs and nodes
     go by their names in the original. Raises `InputError` for bad input.
+
+    The original may be a PyTorch module, `(module, args, kwargs)` or "net.py:build". Then names are those of the
+    ONNX file, and `inputs` may be the module's example: a tensor, or a tuple or a dict that has tensors.
     """
     started = time.monotonic()
     if max_error is not None and not 0 <= max_error < math.inf:
@@ -57,11 +62,16 @@ def compare(
         timeout=timeout,
         custom_ops=custom_ops,
         reproducers=reproducers,
-        search=not inputs if search is None else search,
+        search=bool(search),
         search_budget=search_budget,
         progress=progress,
     )
+    is_export = is_module(original)
     with settings.workers(reference, candidate) as workers:
+        settings.tell("loading")
+        module, inputs = open_module(original, inputs) if is_export else (None, inputs)
+        settings = replace(settings, search=not inputs) if search is None else settings
+
         from onnxcheck.align.signature import Signature
         from onnxcheck.backends.pair import Pair
         from onnxcheck.graph.defects import InvalidModel
@@ -70,11 +80,16 @@ def compare(
         from onnxcheck.inputs.samples import gather_samples
         from onnxcheck.jobs.compare.broken import load_converted, report_on_invalid, require_an_output
         from onnxcheck.jobs.compare.goal import Goal
+        from onnxcheck.jobs.compare.original import OnnxOriginal
         from onnxcheck.jobs.compare.runner import CompareRunner
         from onnxcheck.jobs.witnesses import add_witnesses
         from onnxcheck.search.space import InputSpace
 
-        settings.tell("loading")
+        if module:
+            from onnxcheck.jobs.compare.export.job import ExportJob
+
+            options = dims or {}, shapes or {}, seed, names or {}, listed(outputs), mask, max_error
+            return ExportJob(module, inputs, *options, Pair(*workers), settings).run(converted, started)
         before = load(original)
         infer(before.model)
         graph = before.model.graph
@@ -97,5 +112,7 @@ def compare(
             samples = gather_samples(
                 before.model, dims=pinned_dims, shapes=pinned_shapes, slots=slots, seed=seed
             )
-        runner = CompareRunner(before, after, signature, goal, Pair(*workers), settings)
+        runner = CompareRunner(
+            OnnxOriginal(before, workers[0]), after, signature, goal, Pair(*workers), settings
+        )
         return runner.run(samples, InputSpace(before.model, pinned_dims, pinned_shapes, seed), started)

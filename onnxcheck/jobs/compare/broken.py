@@ -31,8 +31,8 @@ from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.original import OnnxOriginal
 from onnxcheck.jobs.compare.results import SiteResults, converted_names_remark
-from onnxcheck.jobs.compare.sample import record_original
 from onnxcheck.jobs.compare.sites import JudgedSite
 from onnxcheck.jobs.compare.uncut import UncutSample
 from onnxcheck.jobs.ledger import Ledger
@@ -76,21 +76,32 @@ def report_on_invalid(
 ) -> Report:
     """Returns the report on a converted model that is no graph. Raises `InputError` if the original fails."""
     with Store() as store:
-        record_original(original, pair.reference, samples[0], store)
+        OnnxOriginal(original, pair.reference).record(samples[0], store)
     nodes = Counterparts(original, invalid.graph).of_defect(invalid.defect)
+    results = SiteResults(original, Ledger(original))
+    results.add_finding(of_invalid(invalid, list(map(name_of, nodes))))
+    return report_with_only(results.findings(), original, label, pair, samples, started)
+
+
+def of_invalid(invalid: InvalidModel, nodes: list[str]) -> Finding:
+    """Returns the finding that the converted model is no graph."""
+    message = "the converted model is broken, and cannot be compared"
+    cause = invalid.defect.description
+    return Finding(kind="error", wrong_side="candidate", message=message, nodes=nodes, cause=cause)
+
+
+def report_with_only(
+    findings: list[Finding],
+    original: Loaded,
+    label: str,
+    pair: Pair,
+    samples: Sequence[Sample],
+    started: float,
+) -> Report:
+    """Returns the report of a `compare` that these findings have ended before any site was judged."""
     ledger = Ledger(original)
     ledger.leave_out(Gap("the rest of the conversion, since the converted model is broken"))
-    results = SiteResults(original, ledger)
-    results.add_finding(
-        Finding(
-            kind="error",
-            wrong_side="candidate",
-            message="the converted model is broken, and cannot be compared",
-            nodes=list(map(name_of, nodes)),
-            cause=invalid.defect.description,
-        )
-    )
-    report = model_report(ledger, results.findings(), pair, samples, 1, started)
+    report = model_report(ledger, findings, pair, samples, 1, started)
     report.job, report.model, report.converted = "compare", original.label, label
     return report
 

@@ -10,6 +10,7 @@ from onnxcheck.backends.pair import Pair
 from onnxcheck.graph.load import Loaded
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.goal import Goal
+from onnxcheck.jobs.compare.original import Original
 from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
 from onnxcheck.jobs.compare.sites import JudgedSite
 from onnxcheck.jobs.compare.whole_model import WholeModelStage
@@ -23,7 +24,8 @@ from onnxcheck.judge.sites.site import SiteJudge
 class Comparison:
     """The original and the converted model, their backends, and how they are judged."""
 
-    models: tuple[Loaded, Loaded]
+    original: Original
+    converted: Loaded
     signature: Signature
     goal: Goal
     pair: Pair
@@ -31,16 +33,23 @@ class Comparison:
     races: RaceSearch
     settings: Settings
 
+    @property
+    def models(self) -> tuple[Loaded, Loaded]:
+        """The graphs of both."""
+        return self.original.loaded, self.converted
+
     def align(
         self, sample: Sample, store: Store, pairing: Pairing | None = None
     ) -> tuple[AlignedSample, SiteJudge]:
         """Aligns the models as `Aligner` does. The judge that comes with it remembers what that has asked."""
         judge = SiteJudge(self.policy)
-        aligner = Aligner(self.models, self.signature, self.pair, store, judge.same_function, pairing)
+        aligner = Aligner(
+            self.original, self.converted, self.signature, self.pair, store, judge.same_function, pairing
+        )
         return aligner.align(sample, self.goal), judge
 
     def whole_models(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> WholeModelStage:
         """Returns the stage that runs both models uncut on a sample."""
         return WholeModelStage(
-            *self.models, aligned, judged, self.pair, self.policy, self.settings, self.races
+            self.original, self.converted, aligned, judged, self.pair, self.policy, self.settings, self.races
         )

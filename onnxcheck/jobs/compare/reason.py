@@ -37,7 +37,7 @@ def reason_for(alignment: Alignment, judged: Sequence[JudgedSite], output: ir.Va
     steepest, summed = _magnifying_site(alignment, sites, error), _added_up(sites)
     # An impact includes what later nodes make of an error, so impacts may explain it alone.
     explained = thresholds.STANDS_OUT_FACTOR * math.hypot(*(each.impact or 0 for each in sites)) >= error
-    if steepest and (op_type := steepest.original.nodes[-1].op_type) in _ORDERING:
+    if steepest and (op_type := steepest.named.nodes[-1].op_type) in _ORDERING:
         text = f"{op_type} puts nearly equal values in another order, and so selects others"
         return Reason(text, steepest.node_names)
     if steepest and not (summed and explained):

@@ -1,6 +1,7 @@
 """Finds a remedy: few nodes that, kept in float, bring a conversion within its error budget."""
 
 import math
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
@@ -11,11 +12,15 @@ import onnx_ir as ir
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Site
 from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.narrowing import CONVERTERS, types_in
 from onnxcheck.align.sameness import draws
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.findings import Remedy
+from onnxcheck.graph.region import is_constant
 from onnxcheck.jobs.compare.sample import AlignedSample
+
+_NOT_WORKING = (*CONVERTERS, "Shape")
 
 Names = tuple[str, ...]  # of one site's nodes, as a converter knows them
 
@@ -97,13 +102,29 @@ def names_to_keep(site: Site) -> Names:
 
     ONNX Runtime's quantiser first turns a Gemm into a node called NAME_MatMul.
     """
-    floats = [
-        node for node in site.original.nodes if any(_is_float(x) for x in (*node.inputs, *node.outputs))
-    ]
+    if site.is_exported:
+        return _names_before_narrowing(site)
+    floats = [node for node in site.original.nodes if any(map(_is_float, (*node.inputs, *node.outputs)))]
     names = [own_name(node) for node in floats if own_name(node) and node.op_type != "Shape"]
     renamed = [f"{own_name(node)}_MatMul" for node in floats if node.op_type == "Gemm"]
     names += [name for name in renamed if any(own_name(x).startswith(name) for x in site.converted.nodes)]
     return tuple(dict.fromkeys(names)) if site.narrowed else ()
+
+
+def float_name(name: str) -> str:
+    """Returns the name that a node had before ONNX Runtime's quantiser put others in its place."""
+    return re.sub(r"(_quant(_\w+)?)$", "", name)
+
+
+def _names_before_narrowing(site: Site) -> Names:
+    """Returns the nodes of an export that do a narrowed site's work, since the float export is not at hand."""
+    working = (
+        x for x in site.converted.nodes if x.op_type not in _NOT_WORKING and "QuantizeLinear" not in x.op_type
+    )
+    narrow = (x for x in working if types_in([x]) and not any(map(is_constant, x.outputs)))
+    return (
+        tuple(dict.fromkeys(float_name(own_name(x)) for x in narrow if own_name(x))) if site.narrowed else ()
+    )
 
 
 def find_remedy(

@@ -28,7 +28,7 @@ from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.compare.uncut import UncutSample
 from onnxcheck.jobs.results import seconds_since
 from onnxcheck.jobs.witnesses import add_witnesses
-from onnxcheck.localize.conversion import Counterparts, write_conversion_reproducer
+from onnxcheck.localize.conversion import Counterparts, recorded_part, write_conversion_reproducer
 from onnxcheck.localize.submodel import Submodel
 
 _WHOLE_BYTES = 64 << 20  # of weights; a larger model is not copied whole into a reproducer
@@ -42,15 +42,19 @@ class Reproducers:
         self._comparison, self._models = comparison, comparison.models
         self._pair, self._settings = comparison.pair, comparison.settings
 
-    def write(self, report: Report, samples: Sequence[Sample]) -> None:
-        """Writes the folders if they were asked for, and names them in the report's findings."""
+    def write(self, report: Report, samples: Sequence[Sample], options: Sequence[str]) -> None:
+        """Writes the folders if they were asked for, and names them in the report's findings.
+
+        `options` are words of the command that shows a finding again.
+        """
         if self._settings.reproducers is None or not report.findings:
             return
         started = time.monotonic()
         self._settings.tell("reproducers")
         for number in dict.fromkeys(x.sample for x in report.findings if _needs_models(x)):
             report.findings = self._on_sample(report.findings, samples[number], number)
-        add_witnesses(report, samples, self._settings, self._options())
+        options = [*options, *self._comparison.goal.as_options(self._models[0].model.graph)]
+        add_witnesses(report, samples, self._settings, options)
         report.seconds = seconds_since(started - report.seconds)
 
     def _on_sample(self, findings: Sequence[Finding], sample: Sample, number: int) -> list[Finding]:
@@ -89,7 +93,10 @@ class Reproducers:
 
     def _of_site(self, alignment: Alignment, judged: JudgedSite) -> Counterparts:
         site, judgement = judged.site, judged.judgement
-        original = _submodel(site.original, alignment.inputs(site))
+        if site.is_exported:
+            original = recorded_part(alignment.results(site)[0], site.original.nodes)
+        else:
+            original = _submodel(site.original, alignment.inputs(site))
         if judgement.of_the_backend:
             converted = _submodel(*with_quantizers(alignment, site))
             return Counterparts(original, converted, site.view, self._deployed_options())
@@ -122,7 +129,10 @@ class Reproducers:
         names = [finding.output] if finding.output in aligned.outputs else list(aligned.meter.right)
         for name in names:
             output = aligned.outputs[name]
-            original = _behind(self._models[0], aligned.alignment.original, name)
+            if self._comparison.original.is_graph:
+                original = _behind(self._models[0], aligned.alignment.original, name)
+            else:
+                original = recorded_part(aligned.meter.right[name], ())
             converted = _behind(self._models[1], aligned.alignment.converted, output.name)
             if original and converted:
                 yield Counterparts(original, converted, output.view)
@@ -131,14 +141,6 @@ class Reproducers:
 
     def _deployed_options(self) -> dict[str, str]:
         return {"opt": "all"} if runs_as_written(self._pair.candidate) else {}
-
-    def _options(self) -> list[str]:
-        """Returns the options of the command that only `compare` has."""
-        signature, words = self._comparison.signature, []
-        for name, value in (signature.inputs | signature.outputs).items():
-            if name != value.name and name not in signature.guessed:
-                words += ["--map", f"{name}={value.name}"]
-        return [*words, *self._comparison.goal.as_options(self._models[0].model.graph)]
 
 
 def _needs_models(finding: Finding) -> bool:
@@ -150,7 +152,7 @@ def _is_site_of(finding: Finding, judged: JudgedSite) -> bool:
     symptom = judged.judgement.symptom
     if symptom is None or finding.max_error is not None:
         return False
-    return symptom.kind == finding.kind and own_name(judged.site.original.outputs[0]) == finding.output
+    return symptom.kind == finding.kind and own_name(judged.site.named.outputs[0]) == finding.output
 
 
 def _submodel(region: Region, inputs: Mapping[ir.Value, Value]) -> Submodel:

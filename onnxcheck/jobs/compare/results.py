@@ -40,7 +40,7 @@ class SiteResults:
     """The findings and the ranking so far. Statuses, errors and notes go to the ledger."""
 
     def __init__(self, original: Loaded, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._original, self._ledger = original, ledger
         self._nodes = {name_of(node): node for node in original.model.graph.all_nodes()}
         self._outputs = {name_of(value): value for value in original.model.graph.outputs}
         self._findings: dict[Hashable, Finding] = {}
@@ -69,12 +69,7 @@ class SiteResults:
         if len(judged) < len(alignment.sites):
             self._ledger.leave_out(Gap("the rest of the model: --fail-fast stopped at the first finding"))
             return
-        # Every node that an output needs is in a site.
-        ran = filter(None, map(own_name, alignment.original.graph.order))
-        left = [name for name in ran if not self._ledger.has_run(name)]
-        self._ledger.mark(
-            left, "skipped", "it matches nothing in the converted model, and no output needs it"
-        )
+        self._skip_the_rest(alignment)
 
     def add_finding(self, finding: Finding) -> None:
         """Takes a finding about the model as a whole.
@@ -132,6 +127,18 @@ class SiteResults:
             for place, cost in costs
         ]
 
+    def for_one_sample(self, ledger: Ledger) -> "SiteResults":
+        """Returns empty results of the same kind, which keep a searched sample apart."""
+        return SiteResults(self._original, ledger)
+
+    def _skip_the_rest(self, alignment: Alignment) -> None:
+        """Marks the nodes that are in no site. Every node that an output needs is in one."""
+        ran = filter(None, map(own_name, alignment.original.graph.order))
+        left = [name for name in ran if not self._ledger.has_run(name)]
+        self._ledger.mark(
+            left, "skipped", "it matches nothing in the converted model, and no output needs it"
+        )
+
     def _add_judgement(self, alignment: Alignment, judged: JudgedSite, sample: int) -> None:
         judgement, names = judged.judgement, judged.site.node_names
         if not judgement.provisional and all(fit.uses_its_codes for fit in judged.fits):
@@ -141,19 +148,27 @@ class SiteResults:
                 self._provisional[tuple(names)] = self._site_finding(alignment, judged, sample)
             judgement = Judgement(fallback=judgement.fallback)
         self._ledger.record(names, judgement)
-        if not judgement.symptom:
-            return
-        culprits = _culprits(alignment, judged)
+        if judgement.symptom:
+            self._add_failure(alignment, judged, sample)
+
+    def _add_failure(self, alignment: Alignment, judged: JudgedSite, sample: int) -> None:
+        culprits = self._culprits(alignment, judged)
         self._ledger.mark(culprits, "fail")
-        self._ledger.mark(names, "unjudged", "a node of its site has a finding")
+        self._ledger.mark(judged.site.node_names, "unjudged", "a node of its site has a finding")
         places = (set(place) for finding in self._findings.values() for place in finding.places)
         if not any(place <= set(culprits) or place >= set(culprits) for place in places if place):
-            finding = self._site_finding(alignment, judged, sample)
-            self._merge(finding, judgement)
+            self._merge(self._site_finding(alignment, judged, sample), judged.judgement)
+
+    def _culprits(self, alignment: Alignment, judged: JudgedSite) -> list[str]:
+        """Returns the nodes to blame for a site. A dropped one is in the site of each of its readers."""
+        if judged.judgement.broken_at:
+            return list(judged.judgement.broken_at)
+        lost = [] if judged.judgement.in_a_constant else dropped(alignment, judged.site)
+        return list(dict.fromkeys(filter(None, map(own_name, lost)))) or judged.site.node_names
 
     def _add_errors(self, alignment: Alignment, judged: JudgedSite) -> None:
         site = judged.site
-        if node := self._nodes.get(own_name(site.original.nodes[-1])):
+        if node := self._nodes.get(own_name(site.named.nodes[-1])):
             self._ledger.measure("local_error", [(node.outputs[0], site.error)])
             self._ledger.measure("accumulated_error", [(node.outputs[0], alignment.drift(judged.value))])
         if judged.impact is None or not site.error:
@@ -174,11 +189,13 @@ class SiteResults:
             remarks.append(f"alone, this site changes the outputs {effect}")
         if not site.narrowed and any(each.is_quantized for each in types_in(site.original.nodes)):
             remarks.append("the original is quantised here too, so it is held to equal precision")
-        inputs = {name_of(value): data for value, data in alignment.inputs(site).items()}
+        read = (
+            {x: alignment.given(x) for x in site.named.inputs} if site.is_exported else alignment.inputs(site)
+        )
         return replace(
-            self._finding(judgement.symptom, _culprits(alignment, judged), judgement.cause, sample),
-            output=own_name(site.original.outputs[0]),
-            subgraph=subgraph(site.original, inputs),
+            self._finding(judgement.symptom, self._culprits(alignment, judged), judgement.cause, sample),
+            output=own_name(site.named.outputs[0]),
+            subgraph=subgraph(site.named, {name_of(value): data for value, data in read.items()}),
             error_map=None if site.failure else error_map(*alignment.results(site)),
             remarks=remarks,
         )
@@ -213,14 +230,6 @@ def converted_names_remark(converted: Sequence[str], original: Sequence[str]) ->
         return []
     more = ", ..." if converted[_SHOWN_NAMES:] else ""
     return [f"in the converted model: {', '.join(converted[:_SHOWN_NAMES])}{more}"]
-
-
-def _culprits(alignment: Alignment, judged: JudgedSite) -> list[str]:
-    """Returns the nodes to blame for a site. A dropped one is in the site of each of its readers."""
-    if judged.judgement.broken_at:
-        return list(judged.judgement.broken_at)
-    lost = [] if judged.judgement.in_a_constant else dropped(alignment, judged.site)
-    return list(dict.fromkeys(filter(None, map(own_name, lost)))) or judged.site.node_names
 
 
 def _fails_for_good(judgement: Judgement) -> bool:

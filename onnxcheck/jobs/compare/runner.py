@@ -25,6 +25,7 @@ from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.comparison import Comparison
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.interface import interface_notes, lacking_outputs, refuse_wrong_guess, rejection
+from onnxcheck.jobs.compare.original import Original
 from onnxcheck.jobs.compare.reproducers import Reproducers
 from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sample import AlignedSample
@@ -45,19 +46,19 @@ class CompareRunner:
 
     def __init__(
         self,
-        original: Loaded,
+        original: Original,
         converted: Loaded,
         signature: Signature,
         goal: Goal,
         pair: Pair,
         settings: Settings,
     ) -> None:
-        self._original, self._converted, self._signature = original, converted, signature
+        self._original, self._converted, self._signature = original.loaded, converted, signature
         self._goal, self._pair, self._settings = goal, pair, settings
         policy, races = Policy.of(pair, settings.atol, settings.rtol), RaceSearch(pair.candidate)
-        self._comparison = Comparison((original, converted), signature, goal, pair, policy, races, settings)
-        self._ledger = Ledger(original)
-        self._results = SiteResults(original, self._ledger)
+        self._comparison = Comparison(original, converted, signature, goal, pair, policy, races, settings)
+        self._ledger = Ledger(original.loaded)
+        self._results = self._new_results(self._ledger)
         self._accuracy = Accuracy(goal.max_error)
         self._budget = None if goal.max_error is None else Budget(goal.max_error)
         self._remedy: Remedy | None = None
@@ -66,8 +67,7 @@ class CompareRunner:
     def run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         self._check_signature()
-        coverage = Coverage(self._comparison.models, space)
-        search = CompareSearch(self._comparison, self._results, samples, coverage, self._ledger)
+        search = self._new_search(samples, space)
         try:
             for number, sample in enumerate(samples):
                 if self._must_stop():
@@ -80,11 +80,26 @@ class CompareRunner:
             self._judge_end_to_end()
             report = self._report(samples, started)
             search.complete(report)
-            Reproducers(self._comparison).write(report, search.samples)
+            Reproducers(self._comparison).write(report, search.samples, self._name_options())
         except KeyboardInterrupt:
             self._ledger.leave_out(INTERRUPTED)
             raise Interrupted(self._report(samples, started)) from None
         return report
+
+    def _new_results(self, ledger: Ledger) -> SiteResults:
+        return SiteResults(self._original, ledger)
+
+    def _new_search(self, samples: Sequence[Sample], space: InputSpace) -> CompareSearch:
+        coverage = Coverage(self._comparison.models, space)
+        return CompareSearch(self._comparison, self._results, samples, coverage, self._ledger)
+
+    def _name_options(self) -> list[str]:
+        """Returns the --map options of a command that pairs inputs and outputs in the same way."""
+        signature, words = self._signature, []
+        for name, value in (signature.inputs | signature.outputs).items():
+            if name != value.name and name not in signature.guessed:
+                words += ["--map", f"{name}={value.name}"]
+        return words
 
     def _must_stop(self) -> bool:
         return self._settings.fail_fast and self._results.has_findings()

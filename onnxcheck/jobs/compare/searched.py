@@ -11,6 +11,7 @@ import numpy as np
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Site
 from onnxcheck.align.control_flow import own_name
+from onnxcheck.align.differences import DifferenceFinder
 from onnxcheck.align.pairing import Pairing
 from onnxcheck.align.signature import Rejected
 from onnxcheck.align.store import Store
@@ -58,7 +59,9 @@ class CompareSearch(SearchStage):
     ) -> None:
         super().__init__(samples, coverage, ledger, comparison.settings)
         self._comparison, self._results = comparison, results
-        self._unexercised = Unexercised(comparison.models[0].model, comparison.models[1].model, coverage)
+        graphs = (each.model for each in comparison.models)
+        finder = DifferenceFinder(*graphs) if comparison.original.is_graph else None
+        self._unexercised = Unexercised(finder, coverage)
         self._outputs: Mapping[str, ConvertedOutput] = {}
         self._harmless: dict[tuple[str, ...], str] = {}  # see `SearchedSample`
         self._pairing: Pairing | None = None
@@ -67,8 +70,10 @@ class CompareSearch(SearchStage):
     def add_sample(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> None:
         """Takes what one of the job's own samples has exercised."""
         self._outputs = self._outputs or aligned.outputs
-        self._pairing = self._pairing or Pairing.of(aligned.alignment)
         self._unexercised.add_sample(aligned.alignment, judged)
+        if not self._comparison.original.is_graph:
+            return
+        self._pairing = self._pairing or Pairing.of(aligned.alignment)
         for site in (each.site for each in judged if each.site.narrowed):
             if largest := _largest_in(site):
                 self._narrowed[own_name(site.original.outputs[0])] = _Narrowed(
@@ -79,10 +84,10 @@ class CompareSearch(SearchStage):
         """Searches on from the job's samples, and records what is still not exercised."""
         if not self._outputs:  # no sample could be aligned
             return
-        (original, converted), pair = self._comparison.models, self._comparison.pair
+        converted, pair = self._comparison.converted, self._comparison.pair
         names = {name_of(value): name for name, value in self._comparison.signature.inputs.items()}
         sides = (
-            Side(original, pair.reference),
+            self._comparison.original.as_side(),
             Side(converted, pair.candidate, self._encode, self._decode, names),
         )
         self.run(sides, tries_scales=self._unexercised.has_differences)
@@ -129,7 +134,7 @@ class CompareSearch(SearchStage):
         for pairing in (self._pairing, None):
             with Store() as store:
                 try:
-                    sample = SearchedSample(self._comparison, trial, number, store, pairing)
+                    sample = SearchedSample(self._comparison, self._results, trial, number, store, pairing)
                 except InputError:  # the reference took the whole model, but not each of its nodes
                     return False
                 sample.judge_sites(gap, self._ledger.has_run)
@@ -139,6 +144,10 @@ class CompareSearch(SearchStage):
                     sample.judge_whole_models()
                 self._unexercised.add_sample(sample.aligned.alignment, sample.judged, met)
                 break
+        return self._adopt(sample, trial, met)
+
+    def _adopt(self, sample: SearchedSample, trial: Trial, met: Sequence[Aim]) -> bool:
+        """Takes what a searched sample has shown, and returns whether that is a finding or a note."""
         findings = [x for x in sample.results.findings() if self._is_news(x, met)]
         self._results.adopt(findings)
         self._ledger.adopt(sample.ledger)

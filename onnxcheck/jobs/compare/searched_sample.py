@@ -24,7 +24,13 @@ class SearchedSample:
     """The models aligned on a trial, and what judging them shows. Raises `InputError` if the original fails."""
 
     def __init__(
-        self, comparison: Comparison, trial: Trial, number: int, store: Store, pairing: Pairing | None
+        self,
+        comparison: Comparison,
+        known: SiteResults,
+        trial: Trial,
+        number: int,
+        store: Store,
+        pairing: Pairing | None,
     ) -> None:
         # No reproducer is written yet, since a finding may not stand.
         self._comparison = replace(comparison, settings=replace(comparison.settings, reproducers=None))
@@ -34,7 +40,7 @@ class SearchedSample:
             meter = self.aligned.meter.without_padding(trial.feeds[trial.mask])
             self.aligned = replace(self.aligned, meter=meter)
         self.ledger = Ledger(comparison.models[0])
-        self.results = SiteResults(comparison.models[0], self.ledger)
+        self.results = known.for_one_sample(self.ledger)
         self.judged: list[JudgedSite] = []
         self.out_of_range: dict[tuple[str, ...], str] = {}  # nodes, with the type whose range was left there
         self.harmless: dict[tuple[str, ...], str] = {}  # nodes, with what differs in them to no effect

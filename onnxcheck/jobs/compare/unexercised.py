@@ -24,8 +24,8 @@ from onnxcheck.search.aims import Aim, Way
 class Unexercised:
     """The differences that are left. It also tells `coverage` which ways and sizes the samples had."""
 
-    def __init__(self, original: ir.Model, converted: ir.Model, coverage: Coverage) -> None:
-        self._finder, self._coverage = DifferenceFinder(original, converted), coverage
+    def __init__(self, finder: DifferenceFinder | None, coverage: Coverage) -> None:
+        self._finder, self._coverage = finder, coverage  # no finder can read a PyTorch module
         self._open: dict[tuple[object, ...], Difference] = {}
         self._aims: dict[tuple[object, ...], Aim] = {}
         self._seen: set[tuple[int, str]] = set()  # the nodes of either model that have been in a site
@@ -54,8 +54,8 @@ class Unexercised:
         }
         passed = (each.site for each in judged if each.judgement.status == "pass")
         fresh = [site for site in passed if not self._seen.issuperset(_names_in(site))]
-        for site, found in self._finder.in_sites(alignment, fresh):
-            if not is_met(found):
+        for site, found in self._finder.in_sites(alignment, fresh) if self._finder else ():
+            if self._finder and not is_met(found):
                 self._open[found.key] = replace(found, change=self._finder.described(alignment, site, found))
         for each in judged:
             self._seen.update(_names_in(each.site))

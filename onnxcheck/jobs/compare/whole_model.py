@@ -13,7 +13,7 @@ from onnxcheck.align.alignment import own_names
 from onnxcheck.align.deployed import as_deployed, runs_as_written
 from onnxcheck.align.narrowing import narrow_float, types_in
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.outcome import Failure, Outcome, Outputs
+from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Finding, Note, Symptom
@@ -23,6 +23,7 @@ from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.broken import broken_as_a_whole
 from onnxcheck.jobs.compare.declarations import judge_declarations
 from onnxcheck.jobs.compare.goal import OutputMeter
+from onnxcheck.jobs.compare.original import Original
 from onnxcheck.jobs.compare.races import racing_nodes
 from onnxcheck.jobs.compare.reason import origin_of_special_values
 from onnxcheck.jobs.compare.replay import Replayer
@@ -70,7 +71,7 @@ class WholeModelResult:
 class WholeModelStage:
     """The stage of `compare` that follows the sites of a sample."""
 
-    original: Loaded
+    original: Original
     converted: Loaded
     aligned: AlignedSample
     judged: Sequence[JudgedSite]
@@ -91,7 +92,7 @@ class WholeModelStage:
         if deployed and result.errors and is_narrowed and runs_as_written(self.pair.candidate):
             self._add_deployed(result, sample, judge=judge and not result.findings)
         if judge and not result.findings:
-            told = judge_declarations((self.original, self.converted), self.aligned.alignment, sample)
+            told = judge_declarations(self._models, self.aligned.alignment, sample)
             result.findings += [told] if isinstance(told, Finding) else []
             result.notes += (told,) if isinstance(told, Note) else ()
         return result
@@ -106,19 +107,19 @@ class WholeModelStage:
         return Explainer(self.pair, self.policy, self.settings.shrink_budget, folder).explain(suspects)
 
     @cached_property
-    def _of_original(self) -> Outcome:
-        with UncutSample(self.original, self.aligned.alignment.original) as model:
-            return model.run_once(self.pair.reference)
+    def _of_original(self) -> Mapping[str, Value] | Failure:
+        return self.original.run_uncut(self.aligned.alignment.original)
 
     @cached_property
     def _meter(self) -> OutputMeter:
-        """Measures against the uncut original, since what a trace holds can depend on where it was cut."""
+        """Measures against the uncut original, if that has run."""
         if isinstance(self._of_original, Failure):
             return self.aligned.meter
-        return self.aligned.meter.against(self._named_as_original(self._of_original))
+        return self.aligned.meter.against(self._of_original)
 
-    def _named_as_original(self, outcome: Outputs) -> dict[str, Value]:
-        return dict(zip(map(name_of, self.original.model.graph.outputs), outcome.values, strict=True))
+    @property
+    def _models(self) -> tuple[Loaded, Loaded]:
+        return self.original.loaded, self.converted
 
     def _run_candidate(self, sample: int, *, judge: bool) -> WholeModelResult:
         aligned, meter, result = self.aligned, self._meter, WholeModelResult()
@@ -127,9 +128,9 @@ class WholeModelStage:
             outcome = self.pair.candidate.run(job)
             if isinstance(outcome, Failure):
                 judgement = judge_failed_whole_model(outcome, lambda: self._of_original)
-                if judge and isinstance(self._of_original, Outputs):
-                    models = self.original, self.converted
-                    if found := broken_as_a_whole(models, aligned.alignment, model, outcome, self.pair):
+                if judge and not isinstance(self._of_original, Failure):
+                    found = broken_as_a_whole(self._models, aligned.alignment, model, outcome, self.pair)
+                    if found:
                         return WholeModelResult(findings=[structs.replace(found, sample=sample)])
             else:
                 for_oracle = model.as_region(model.feeds, model.recorded)
@@ -174,12 +175,8 @@ class WholeModelStage:
             result.notes += (Note(kind="deployed", message=message),)
 
     def _original_departs_too(self, written: float) -> bool:
-        reference = self.pair.reference
-        with UncutSample(self.original, self.aligned.alignment.original) as model, as_deployed(reference):
-            outcome = model.run_once(reference)
-        return isinstance(outcome, Failure) or departs_when_deployed(
-            written, self._meter.error(model.named(outcome))
-        )
+        outputs = self.original.run_uncut(self.aligned.alignment.original, deployed=True)
+        return isinstance(outputs, Failure) or departs_when_deployed(written, self._meter.error(outputs))
 
     def _judge(self, run: WholeRun) -> Judgement:
         """Judges the run in the converted model's own names and types."""

@@ -22,7 +22,9 @@ from onnxcheck.align.ideal import IdealSite
 from onnxcheck.align.narrowing import types_in
 from onnxcheck.align.node_changes import gain
 from onnxcheck.align.refine import Answer
+from onnxcheck.align.views import may_be_float
 from onnxcheck.graph.region import subgraphs
+from onnxcheck.graph.traced import call_of
 from onnxcheck.judge.sites.constants import Estimate, Origin, estimate, origins
 from onnxcheck.judge.spread import gaps
 from onnxcheck.numerics.distance import distance
@@ -51,13 +53,7 @@ class Sameness:
 @np.errstate(all="ignore")
 def judge_function(alignment: Alignment, site: Site) -> Sameness:
     """Compares the functions of a site whose converted nodes ran, and gave a result of the right shape."""
-    from_same_inputs = alignment.from_same_inputs(site)
-    if (
-        from_same_inputs
-        and len(from_same_inputs.nodes) > len(site.original.nodes) + thresholds.SITE_MAX_NODES
-    ):
-        from_same_inputs = None
-    ideal = IdealSite(alignment, site, from_same_inputs or site.original)
+    ideal = IdealSite.of(alignment, site)
     try:
         sameness = _Comparison(ideal).sameness()
     except (NoOracle, InvalidInputs) as error:
@@ -176,7 +172,8 @@ def _obstacles(ideal: IdealSite) -> Iterator[str]:
     """Yields the reasons for which ideal results may differ although the functions are the same."""
     original, converted = ideal.original, ideal.site.converted
     nodes = (*original.nodes, *converted.nodes)
-    if not {ideal.alignment.twins[value].original for value in converted.inputs} <= set(original.inputs):
+    read = {ideal.alignment.twins[value].original for value in _read_for_values(ideal.site)}
+    if not read <= set(original.inputs):
         yield "its sides start from different tensors"
     if any(subgraphs(node) or _has_narrow_attribute(node) for node in nodes):
         yield "it has constants inside a node"
@@ -185,11 +182,26 @@ def _obstacles(ideal: IdealSite) -> Iterator[str]:
     if not (constants_of(original).complete and constants_of(converted).complete):
         yield "the scale of some codes is not known"
     before, after = (Counter(node.op_type for node in each.nodes) for each in (original, converted))
-    if any(before[op_type] != after[op_type] for op_type in ("Round", "Floor")):
+    if any(before[op_type] + before[op_type.lower()] != after[op_type] for op_type in ("Round", "Floor")):
         yield "a quantiser is spelled out"
-    before, after = (Counter(node.op_type for node in each.nodes[:-1]) for each in (original, converted))
+    before, after = (Counter(map(_activation, each.nodes[:-1])) for each in (original, converted))
     if any(before[op_type] != after[op_type] for op_type in ("Relu", "Clip")):
         yield "an activation may have been left to the range of the codes"
+
+
+def _read_for_values(site: Site) -> list[ir.Value]:
+    """Returns the converted inputs. An export reads some for sizes or masks that the module has at hand."""
+    inputs = list(site.converted.inputs)
+    if not site.is_exported:
+        return inputs
+    read = {x for node in site.converted.nodes if node.op_type not in ("Shape", "Size") for x in node.inputs}
+    return [value for value in inputs if value in read and may_be_float(value)]
+
+
+def _activation(node: ir.Node) -> str:
+    """Returns a node's op, and for a traced one that clamps, the op that an exporter makes of it."""
+    call = call_of(node)
+    return ("Relu" if node.op_type == "relu" else "Clip") if call and call.clamps else node.op_type
 
 
 def _has_narrow_attribute(node: ir.Node) -> bool:

@@ -29,11 +29,10 @@ def in_narrow_float(alignment: Alignment, site: Site, policy: Policy, *, is_same
     if is_same:
         judgement = by_own_bounds(alignment, site, policy)
         return judgement if judgement.symptom else Judgement()
-    judgement = by_originals_bounds(
-        alignment, site, replace(policy, candidate=_PRECISIONS[site.narrowed.name])
-    )
+    narrow = replace(policy, candidate=_PRECISIONS[site.narrowed.name])
+    judgement = (by_own_bounds if site.is_exported else by_originals_bounds)(alignment, site, narrow)
     # Those bounds allow for sums in the narrow type, so a changed attribute or weight is held to less.
-    if not judgement.symptom and any(settings_changed(alignment, site)):
+    if not judgement.symptom and (site.is_exported or any(settings_changed(alignment, site))):
         explained = quantization.amplified(alignment, site, few_roundings)
         if site.error > explained:
             return failed(

@@ -8,6 +8,7 @@ Where a narrow type has a part, there are two questions, and `function` answers 
 | the site | its results are judged by |
 |---|---|
 | at equal precision, or with --atol or --rtol | `bounds`: as those of a region |
+| the same, where the original is a PyTorch module | `exported`: by PyTorch's own error |
 | in a narrower float | `reduced`: by the bounds of that type |
 | in integers or 8-bit floats | `reduced`: by its steps and ranges, which `quantization` measures |
 
@@ -21,6 +22,7 @@ from dataclasses import replace
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.changes import draw_changed, settings_changed
+from onnxcheck.align.export.weights import has_other_weights
 from onnxcheck.align.narrowing import EIGHT_BIT_UNIT
 from onnxcheck.align.refine import Answer
 from onnxcheck.align.sameness import draws
@@ -28,10 +30,12 @@ from onnxcheck.align.views import may_be_float
 from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.findings import Note
 from onnxcheck.graph.region import Region
+from onnxcheck.graph.traced import traced_call
 from onnxcheck.judge import symptoms
 from onnxcheck.judge.closeness import differ_by_rounding
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.sites import bounds, failures, reduced
+from onnxcheck.judge.sites.exported import judge_exported
 from onnxcheck.judge.sites.function import Sameness, judge_function
 from onnxcheck.judge.sites.quantization import Fit
 
@@ -72,6 +76,11 @@ class SiteJudge:
         gave_results = not (site.failure or site.copied) and site.error < math.inf
         if not gave_results or self.policy.has_tolerances:
             return False
+        if site.is_exported:
+            is_random = any(map(draws, site.converted.nodes)) or any(
+                traced_call(x).draws for x in site.original.nodes
+            )
+            return not is_random and (bool(site.unit) or has_other_weights(site.original, site.converted))
         return bool(site.unit) or any(x.kind == "attribute" for x in settings_changed(alignment, site))
 
     def _function(self, alignment: Alignment, site: Site) -> Sameness:
@@ -121,7 +130,7 @@ def _judge(
 
 
 def _at_equal_precision(alignment: Alignment, site: Site, policy: Policy, *, is_same: bool) -> Judgement:
-    if draws(site.converted.nodes[-1]):
+    if draws(site.converted.nodes[-1]) and not site.is_exported:
         changed = [change.description for change in draw_changed(alignment, site)]
         symptom = failures.symptom("value", "it draws from another distribution")
         return failures.failed_with(symptom, changed) if changed else Judgement("random")
@@ -130,7 +139,9 @@ def _at_equal_precision(alignment: Alignment, site: Site, policy: Policy, *, is_
     if site.failure:
         return failures.failed(alignment, site, symptoms.of_failure(site.failure, "candidate"))
     if site.copied:
-        return Judgement()
+        return Judgement("random") if draws(site.converted.nodes[-1]) else Judgement()
+    if site.is_exported:
+        return judge_exported(alignment, site, policy, is_same=is_same)
     if bounds.is_unaligned(site) and not policy.has_tolerances:
         is_close = differ_by_rounding(
             site.original, site.original.outputs[0], *alignment.results(site), policy
@@ -169,7 +180,7 @@ def _at_reduced_precision(
 
 def _notes_on(sameness: Sameness, site: Site) -> list[Note]:
     if not site.unit:
-        return []
+        return [_unexercised(fault) for fault in sameness.faults if site.is_exported]
     if sameness.obstacle:
         held_to = f"the rounding of {site.narrowed.name or 'its type'}"
         return [

@@ -1,0 +1,1 @@
+"""Runs a PyTorch module, and records what it does. Only this package imports torch."""
