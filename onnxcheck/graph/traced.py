@@ -37,6 +37,7 @@ class Call:
     module: str  # the innermost submodule that was running, as in `named_modules()`
     statement: str = ""  # the file and the line that called the op, unless they are torch's own
     settings: str = ""  # its arguments other than tensors, as Python writes them
+    numbers: tuple[float, ...] = ()  # the floats among those, which an exporter makes constants
     moves: bool = False  # it only rearranges elements
     is_pointwise: bool = False
     clamps: bool = False  # as a Relu or a Clip does
@@ -61,6 +62,11 @@ def traced_call(node: ir.Node) -> Call:
 
 def is_traced(region: Region) -> bool:
     return any(map(call_of, region.nodes[-1:]))
+
+
+def has_statistics(region: Region) -> bool:
+    """Tells whether traced nodes include a batch norm."""
+    return any("batch_norm" in node.op_type for node in region.nodes)
 
 
 def described(node: ir.Node) -> str:

@@ -23,6 +23,7 @@ class Submodule(NamedTuple):
     class_name: str
     file: str  # of its `forward`
     line: int | None
+    has_weights: bool
 
 
 class Module:
@@ -75,7 +76,10 @@ def _output_name(path: Sequence[str]) -> str:
 
 
 def _described(module: torch.nn.Module) -> Submodule:
+    has_weights = next(module.parameters(), None) is not None
     if isinstance(module, torch.jit.ScriptModule):
-        return Submodule(str(module.original_name), "", None)
+        return Submodule(str(module.original_name), "", None, has_weights)
     code = getattr(inspect.unwrap(module.forward), "__code__", None)
-    return Submodule(type(module).__name__, code.co_filename if code else "", code and code.co_firstlineno)
+    return Submodule(
+        type(module).__name__, code.co_filename if code else "", code and code.co_firstlineno, has_weights
+    )

@@ -79,6 +79,7 @@ class Operation:
             self._replay if drawn is None else partial(_as_drawn, drawn),
             *caller,
             settings=self._settings(),
+            numbers=tuple(x for x in self._with_defaults().values() if isinstance(x, float)),
             moves=not is_cast and (getattr(self._op, "is_view", False) or self.name in _COPYING),
             is_pointwise=is_cast or torch.Tag.pointwise in self._tags,
             clamps=self.name in _CLAMPS,
@@ -99,6 +100,9 @@ class Operation:
     def _numbers(self, parameters: Sequence[str]) -> list[int]:
         arguments = tree_leaves([self._named.get(name) for name in parameters]) if parameters else []
         return [x.number for x in arguments if isinstance(x, _Slot)]
+
+    def _with_defaults(self) -> dict[str, Any]:
+        return {x.name: x.default_value for x in self._parameters} | self._named
 
     def _settings(self) -> str:
         told = (name for name, value in self._named.items() if value is not None and name not in _UNTELLING)

@@ -4,6 +4,7 @@ No graph says which ops, constants and branches it has: an exporter that traces 
 example did not reach. So every pattern is tried, and sizes are tried far from the example's.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from onnxcheck.search.space import Axis, Feeds, InputSpace
 from onnxcheck.search.trial import Trial
 
 _GROWTH_STEP = 4
+_SYMBOL = re.compile(r"s\d+|.*_dynamic_axes_\d+")  # as either exporter names an axis that the user has not
 
 
 class ExampleSpace(InputSpace):
@@ -36,6 +38,19 @@ class ExampleSpace(InputSpace):
         super().__init__(model, dims, shapes, seed)
         self._example = example
 
+    def axes(self, feeds: Feeds) -> list[Axis]:
+        """Takes batches for one axis, and so the exporter's own names at one position, if their sizes are equal.
+
+        A module may happen to broadcast a mask of another size, and no export is meant to.
+        """
+        tied: dict[object, Axis] = {}
+        for axis in super().axes(feeds):
+            _, position = axis.slots[0]
+            key = (position, axis.size_in(feeds)) if not position or _SYMBOL.fullmatch(axis.name) else axis
+            first = tied.get(key, Axis(axis.name, ()))
+            tied[key] = Axis(first.name, first.slots + axis.slots)
+        return list(tied.values())
+
     def masks(self, feeds: Feeds) -> dict[str, bool]:
         """Returns the masks, each with the value that keeps a token."""
         needs = self.needs(feeds).items()
@@ -44,6 +59,10 @@ class ExampleSpace(InputSpace):
     def hides_a_row(self, feeds: Feeds) -> bool:
         """Tells whether a mask leaves no token of some sequence."""
         return any(not ((feeds[x] != 0) == keeps).any(-1).all() for x, keeps in self.masks(feeds).items())
+
+    def _rules_out(self, now: Outcome, was: Outcome) -> bool:
+        """Only the module can refuse a size. If the graph of its export does, that is the fault."""
+        return False
 
     def _needs(self, shapes: Mapping[str, Shape], outcome: Outcome) -> dict[str, Need | None]:
         needs = super()._needs(shapes, outcome)

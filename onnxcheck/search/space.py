@@ -115,7 +115,7 @@ class InputSpace:
         after = _with_sizes(before, self._with_totals(feeds, sizes))
         kept = {name: feeds[name] for name in before if before[name] == after[name]}
         was, now = self._rehearse(before, feeds), self._rehearse(after, kept)
-        if (now.broken and not was.broken) or not self._fits(now, was, max(sizes.values())):
+        if self._rules_out(now, was) or not self._fits(now, was, max(sizes.values())):
             return None
         old_needs, changed = self._needs(before, was), dict[str, Value]()
         for name, need in self._needs(after, now).items():
@@ -164,6 +164,10 @@ class InputSpace:
                 fresh = np.asarray(0.75 * data + 0.25 * (spread or 1.0) * fresh).astype(data.dtype)
             changed[name] = fresh
         return changed
+
+    def _rules_out(self, now: Outcome, was: Outcome) -> bool:
+        """Tells whether the graph's shapes show that the model cannot take new sizes."""
+        return bool(now.broken and not was.broken)
 
     def _with_totals(self, feeds: Feeds, sizes: Mapping[Axis, int]) -> dict[Axis, int]:
         """Keeps a decoder's total length the sum of its cached and its new tokens."""

@@ -64,7 +64,8 @@ def evidence(
                 return Evidence.PROVED
             if kept < math.inf:
                 is_no_worse = gained <= thresholds.TWIN_TIE_FACTOR * kept
-                return Evidence.PROVED if is_moved_alike and is_no_worse else Evidence.REFUTED
+                is_likely = is_moved_alike or candidate.gap <= thresholds.TWIN_MAX_GAP
+                return Evidence.PROVED if is_likely and is_no_worse else Evidence.REFUTED
     return Evidence.PROVED if is_moved_alike and candidate.gap < thresholds.RELATED_MAX_GAP else Evidence.OPEN
 
 

@@ -24,18 +24,23 @@ from onnxcheck.align.ideal import IdealSite
 from onnxcheck.align.sameness import draws
 from onnxcheck.findings import Note, Symptom
 from onnxcheck.graph.region import name_of
-from onnxcheck.graph.traced import traced_call
+from onnxcheck.graph.traced import ReplayError, has_statistics, replay, traced_call
 from onnxcheck.judge import symptoms
 from onnxcheck.judge.judgement import Doubt, Judgement, Policy
 from onnxcheck.judge.sites import bounds, failures
 from onnxcheck.judge.values import doubt_from, vacuity
 from onnxcheck.numerics import tolerance
 from onnxcheck.numerics.differences import typical_size
+from onnxcheck.numerics.distance import distance
 from onnxcheck.numerics.dtypes import Array, is_float
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle
 
 _TIES = Note(
     kind="ties", message="equal values are put in another order than PyTorch's, which leaves it open"
+)
+_STATISTICS = Note(
+    kind="statistics",
+    message="a batch norm differs by less than PyTorch's own rounding there, as statistics from two machines do",
 )
 _LEFT_OPEN = "ONNX leaves the result of these nodes open on such inputs, and PyTorch does not"
 
@@ -127,6 +132,8 @@ class _Site:
             is_same = is_same or self._is_same_function()
         except (NoOracle, InvalidInputs) as error:
             return self._without_oracle(doubt_from(error), str(error))
+        if not is_same and self._may_be_noise_in_statistics():
+            return Judgement().noting(_STATISTICS)
         if not is_same:
             return Judgement.failed(self._symptom(), whatever_the_type=True)
         own = bounds.by_own_bounds(self.ideal.alignment, site, self.policy)
@@ -171,6 +178,25 @@ class _Site:
         return found <= yardstick.allowed + thresholds.EXPORT_OWN_ERROR_FACTOR * np.nan_to_num(
             spread, posinf=0
         )
+
+    def _may_be_noise_in_statistics(self) -> bool:
+        """Tells whether a site has a batch norm, and differs by less than PyTorch's own rounding up to there.
+
+        Running statistics are sums of results with that noise, so two machines that gather them differ by it.
+        """
+        alignment, site = self.ideal.alignment, self.ideal.site
+        if not has_statistics(site.original):
+            return False
+        drift = max(map(alignment.drift, site.converted.inputs), default=0.0)
+        if site.error > min(thresholds.STANDS_OUT_FACTOR * drift, thresholds.NO_BOUND_MAX_ERROR):
+            return False
+        [output] = site.original.outputs
+        everything, recorded = alignment.original.graph.behind(output, ()), alignment.original[output]
+        try:
+            [right] = replay(everything, {x: alignment.original[x] for x in everything.inputs}, wide=True)
+        except ReplayError:
+            return False
+        return site.error <= distance(right, recorded.astype(np.float64))
 
     def _without_oracle(self, doubt: Doubt, reason: str) -> Judgement:
         """With no exact result of the file's nodes, only what no rounding could cause is a fault."""

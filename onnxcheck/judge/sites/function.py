@@ -23,7 +23,7 @@ from onnxcheck.align.narrowing import types_in
 from onnxcheck.align.node_changes import gain
 from onnxcheck.align.refine import Answer
 from onnxcheck.align.views import may_be_float
-from onnxcheck.graph.region import subgraphs
+from onnxcheck.graph.region import Region, subgraphs
 from onnxcheck.graph.traced import call_of
 from onnxcheck.judge.sites.constants import Estimate, Origin, estimate, origins
 from onnxcheck.judge.spread import gaps
@@ -70,6 +70,7 @@ class _Comparison:
         self._right = ideal.original_result({}).value
         self._sources = constants_of(ideal.original).found
         self._origins = origins(self._sources, constants_of(ideal.site.converted).found)
+        self._origins = [_among_settings(x, ideal.original) or x for x in self._origins]
         kept = {x.source for x in self._origins if not x.fault}
         self._lost = [source for source in self._sources if source not in kept]
 
@@ -152,6 +153,15 @@ class _Comparison:
         return self._ideal.converted_result(
             {x.value: x.holding(y) for x, y in zip(constants, reals, strict=True)}
         )
+
+
+def _among_settings(origin: Origin, original: Region) -> Origin | None:
+    """Returns the origin of a constant that a narrow type has clamped, if it is a number that a traced op took."""
+    if origin.constant.stored.size != 1 or (origin.source and not origin.fault):
+        return None
+    numbers = (x for call in filter(None, map(call_of, original.nodes)) for x in call.numbers)
+    [found] = origins([Constant(ir.Value(), np.asarray(x, np.float32)) for x in numbers], [origin.constant])
+    return found if found.out_of_range and not found.fault else None
 
 
 def _is_narrow_float(constant: Constant) -> bool:

@@ -12,7 +12,7 @@ from onnxcheck.align.export.trace import ModuleTrace, Readout
 from onnxcheck.align.refine import Referee
 from onnxcheck.graph.region import name_of
 from onnxcheck.graph.traced import described, is_inside, owner_of, traced_call
-from onnxcheck.localize.export.scope import Blame, module_of, own_ops
+from onnxcheck.localize.export.scope import Blame, main_path, module_of, own_ops
 from onnxcheck.numerics.differences import sample_of
 from onnxcheck.numerics.dtypes import Array
 
@@ -53,7 +53,7 @@ class History:
             return None
         return (
             self._by_readouts(trace, site)
-            or self._by_new_ops(site)
+            or self._by_new_ops(alignment, site)
             or self._by_numbers(trace, site)
             or self._by_settings(trace, alignment, site)
         )
@@ -84,8 +84,12 @@ class History:
             return Blame(now.module, cause, ("readout", now.statement))
         return None
 
-    def _by_new_ops(self, site: Site) -> Blame | None:
+    def _by_new_ops(self, alignment: Alignment, site: Site) -> Blame | None:
+        """Finds ops that the example did not run. Those that prepare a mask which the file reads do not count."""
         new = [node for node in site.original.nodes if name_of(node) not in self.settings]
+        lacks_an_input = alignment.bypassed(site) & {x for node in new for x in node.inputs}
+        if not lacks_an_input:
+            new = [node for node in new if node in main_path(alignment, site.original)]
         if not new:
             return None
         op = next((node for node in new if not traced_call(node).moves), new[0])
@@ -104,7 +108,8 @@ class History:
 
     def _by_settings(self, trace: ModuleTrace, alignment: Alignment, site: Site) -> Blame | None:
         """Finds an op with other arguments. Those of a view change with every size, so they come last."""
-        changed = [x for x in site.original.nodes if traced_call(x).settings != self.settings[name_of(x)]]
+        known = (node for node in site.original.nodes if name_of(node) in self.settings)
+        changed = [x for x in known if traced_call(x).settings != self.settings[name_of(x)]]
         own = own_ops(alignment, site.original)
         op = min(changed, key=lambda node: (traced_call(node).moves, node not in own), default=None)
         if op is None or (traced_call(op).moves and not is_inside(traced_call(op).module, module_of(own))):

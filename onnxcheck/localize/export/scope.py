@@ -27,7 +27,13 @@ class Blame:
 
 
 def own_ops(alignment: Alignment, region: Region) -> list[ir.Node]:
-    """Returns the traced ops that compute on a region's latest input. Others prepare masks or weights."""
+    """Returns the ops of a region's main path that do more than to move elements, or else its last."""
+    path = main_path(alignment, region)
+    return [node for node in path if not traced_call(node).moves] or path[-1:]
+
+
+def main_path(alignment: Alignment, region: Region) -> list[ir.Node]:
+    """Returns the traced ops that follow from a region's latest input. Others prepare masks or weights."""
     order = alignment.original.graph.order
 
     def lateness(value: ir.Value) -> tuple[bool, int]:
@@ -35,8 +41,7 @@ def own_ops(alignment: Alignment, region: Region) -> list[ir.Node]:
         return may_be_float(value), order[maker] if maker else -1
 
     latest = sorted(region.inputs, key=lateness)[-1:]
-    path = _following(region.nodes, latest) or list(region.nodes)
-    return [node for node in path if not traced_call(node).moves] or path[-1:]
+    return _following(region.nodes, latest) or list(region.nodes)
 
 
 def module_of(ops: Iterable[ir.Node]) -> str:

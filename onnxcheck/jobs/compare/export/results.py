@@ -124,7 +124,7 @@ class ExportResults(SiteResults):
         """Adds what is known of a finding's submodule. That of a whole-model finding follows from its nodes."""
         modules = finding.modules or [self.tree.module_of_nodes(place) for place in finding.places] or [""]
         name = modules[0] if finding.module is None else finding.module
-        class_name, file, line = self.tree.submodules[name]
+        class_name, file, line, _ = self.tree.submodules[name]
         return replace(
             finding, module=name, modules=modules, module_class=class_name, module_file=file, module_line=line
         )

@@ -15,33 +15,14 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.export.original import ModuleOriginal
 from onnxcheck.jobs.compare.export.results import ExportResults
+from onnxcheck.jobs.compare.export.searched import ExportSearch
 from onnxcheck.jobs.compare.remedy import float_name
 from onnxcheck.jobs.compare.runner import CompareRunner
-from onnxcheck.jobs.compare.searched import CompareSearch
-from onnxcheck.jobs.compare.searched_sample import SearchedSample
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.verdict import Gap
-from onnxcheck.search.aims import Aim
-from onnxcheck.search.code import ExampleSpace
 from onnxcheck.search.space import InputSpace
-from onnxcheck.search.trial import Trial
-
-
-class ExportSearch(CompareSearch):
-    """The search of an export. Exporters and PyTorch agree on no result for a sequence without any token."""
-
-    def _adopt(self, sample: SearchedSample, trial: Trial, met: Sequence[Aim]) -> bool:
-        space, findings = self._coverage.space, sample.results.findings()
-        if not (findings and isinstance(space, ExampleSpace) and space.hides_a_row(trial.feeds)):
-            return super()._adopt(sample, trial, met)
-        where = findings[0].module or "the module"
-        message = (
-            f"if a mask hides every token of a sequence, as the search has tried, the file differs in {where}"
-        )
-        self._ledger.note(Note(kind="masked", message=message), findings[0].nodes)
-        return True
 
 
 class ExportRunner(CompareRunner):

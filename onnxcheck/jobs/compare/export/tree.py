@@ -77,11 +77,12 @@ class ModuleTree:
         return Note(kind="unpaired", message=f"{what}, checked only with the ops around them: {_some(names)}")
 
     def gap(self, results: Sequence[ModuleResult]) -> Gap | None:
-        """Names the outermost submodules that did not run, or that no output of the file needs."""
+        """Names the outermost submodules with weights that did not run, or that no output of the file needs."""
         unreached = {each.name for each in results if each.status == "unreached"}
         outermost = [
             x.name for x in results if x.name in unreached and unreached.isdisjoint(_parents(x.name))
         ]
+        outermost = [name for name in outermost if self.submodules[name].has_weights]
         return (
             Gap(f"submodules with no part in the file's outputs ({_some(outermost)})")
             if any(outermost)
