@@ -39,24 +39,29 @@ class Follower:
         self.pairs: dict[ir.Value, Candidate] = {}
         self.taken: set[ir.Value] = set()  # the file's tensors among them
         self._keys: dict[ir.Value, object] = {}  # in the store
+        self._latest: dict[
+            ir.Value, Value
+        ] = {}  # not in the store yet, since a pair will replace most of them
         self._frontier: dict[ir.Value, int] = {}  # see `frontier`
 
     def __contains__(self, value: object) -> bool:
         return value in self._keys
 
     def __getitem__(self, value: ir.Value) -> Value:
+        if value in self._latest:
+            return self._latest[value]
         return self.original.store[self._keys[value]] if value in self._keys else self.original[value]
 
     def keep(self, value: ir.Value, data: Value) -> None:
         """Sets what the ops that read a tensor get."""
-        self._keys[value] = key = object()
-        self.original.store[key] = data
+        self._keys[value], self._latest[value] = object(), data
 
     def forget(self, values: Iterable[ir.Value]) -> None:
         """Drops those of these tensors that have no pair, so that they are made again."""
         for value in values:
             if value not in self.pairs:
                 self._keys.pop(value, None)
+                self._latest.pop(value, None)
 
     def pair(self, value: ir.Value, candidate: Candidate) -> None:
         """Records a pair. The file's tensor replaces the module's, if it was computed and has its shape."""
@@ -67,12 +72,16 @@ class Follower:
             layout.converted if layout else self.original.store.shape_of(value)
         ):
             self._keys[value] = candidate.value
+            self._latest.pop(value, None)
             if not candidate.view.is_plain:
                 self.keep(value, self.candidates.data(candidate))
 
     def compute(self, node: ir.Node) -> bool:
         """Makes a node's results that have no pair. Returns false if they had to be the recorded ones."""
         made = self.run(node, {})
+        while self._latest:
+            value, data = self._latest.popitem()
+            self.original.store[self._keys[value]] = data
         for at, value in enumerate(node.outputs):
             self._frontier[value] = max(map(self.frontier, filter(None, node.inputs)), default=-1)
             if value not in self.pairs:

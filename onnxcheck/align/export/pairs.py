@@ -20,7 +20,7 @@ from onnxcheck.align.alignment import Twin
 from onnxcheck.align.export.candidates import Candidate
 from onnxcheck.align.export.cuts import needed_nodes, possible_cuts
 from onnxcheck.align.export.following import Follower, Match
-from onnxcheck.align.export.likeness import gap, is_telling, pair_gap, picks_the_same
+from onnxcheck.align.export.likeness import FLOAT32_UNIT, gap, is_telling, pair_gap, picks_the_same
 from onnxcheck.align.export.proof import Evidence, evidence
 from onnxcheck.align.export.trace import ModuleTrace
 from onnxcheck.align.trace import Trace
@@ -111,6 +111,11 @@ class _Pairer:
             return self._take(value, follower.match(value, data, options))
         options, guess = self._options(value), self._guess(value)
         guessed = [x for x in options if guess and x.value is guess.value]
+        if guess and guessed and follower.unit(value, guess.value) > FLOAT32_UNIT:
+            follower.pair(
+                value, min(guessed, key=lambda x: x.gap)
+            )  # other inputs may leave a narrow type's range
+            return True
         if self._take(value, follower.match(value, data, options if is_telling(data) else guessed)):
             return True
         return (

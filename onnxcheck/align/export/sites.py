@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxcheck.align.alignment import Alignment, Twin
+from onnxcheck.align.export.likeness import FLOAT32_UNIT
 from onnxcheck.align.export.pairs import Pairs, find_pairs
 from onnxcheck.align.export.trace import ModuleTrace
 from onnxcheck.align.export.weights import has_other_weights
@@ -33,7 +34,7 @@ class ExportAligner:
         drawn = {x: retyped_twin(lent, x) for x, lent in converted.borrowed.items()}
         pairs = find_pairs(original, converted, {**drawn, **fixed}, guesses, self.least_unit)
         alignment = self._walk(original, converted, pairs, set())
-        doubtful = self._between_faults(alignment) - fixed.keys()
+        doubtful = self._doubtful(alignment) - fixed.keys()
         if not doubtful:
             return alignment
         merged = self._walk(original, converted, pairs, doubtful)
@@ -69,10 +70,15 @@ class ExportAligner:
                 walk.accept(value, twins[value], settled[value])
         return walk.alignment
 
-    def _between_faults(self, alignment: Alignment) -> set[ir.Value]:
-        """Returns the pairs that end one wrong site and start another, as they do where a factor was moved."""
-        wrong = {
-            x: site for x, site in alignment.sites.items() if self.referee(alignment, site) == "different"
-        }
+    def _doubtful(self, alignment: Alignment) -> set[ir.Value]:
+        """Returns the pairs that may be what makes a site look wrong.
+
+        Those end one wrong site and start another, as they do where a factor was moved. Or a narrow type has a
+        part in them, whose rounding makes a tensor look like its neighbours.
+        """
+        sites = alignment.sites
+        wrong = {x: site for x, site in sites.items() if self.referee(alignment, site) == "different"}
         broken = {value for value, site in wrong.items() if site.failure}
-        return {x for site in wrong.values() for x in site.converted.inputs if x in wrong} - broken
+        inputs = {x for site in wrong.values() for x in site.converted.inputs if x in sites}
+        blurred = {x for x in (*inputs, *wrong) if sites[x].unit > FLOAT32_UNIT}
+        return ((inputs & wrong.keys()) | blurred) - broken

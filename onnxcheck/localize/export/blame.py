@@ -6,8 +6,9 @@ answer settles it:
 1. One side is in training mode.
 2. The module does something else than on the example (`history`).
 3. The file's nodes become right with the module's weights (`weights`).
-4. The module's ops give the file's result if an op is dropped, a tensor swapped, or a factor applied (`trials`).
-5. A folded weight is no multiple of the module's (`weights`).
+4. The module's ops give the file's result if an op is dropped or a tensor swapped (`trials`).
+5. A matrix is no multiple of the module's; one factor or another activation explains the result; or the norm
+   that was folded into a matrix is all that is left.
 
 Without one, it is the submodule that holds all of the site's own ops.
 """
@@ -25,12 +26,13 @@ from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.export.trace import ModuleTrace
 from onnxcheck.align.ideal import IdealSite
 from onnxcheck.align.node_changes import gain
+from onnxcheck.align.views import Layout, View
 from onnxcheck.graph.region import is_random
 from onnxcheck.graph.traced import common_parent, described, owner_of, traced_call
 from onnxcheck.localize.export import weights
 from onnxcheck.localize.export.history import History
 from onnxcheck.localize.export.scope import Blame, module_of, named_by_exporter, own_nodes, own_ops
-from onnxcheck.localize.export.trials import Trials
+from onnxcheck.localize.export.trials import Swap, Trials
 from onnxcheck.numerics.dtypes import is_float_tensor
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle
 
@@ -52,10 +54,7 @@ class WrongSite:
     def blame(self) -> Blame:
         """Takes the steps that the module lists, for a site whose nodes ran."""
         found = self._by_training() or self.history.blame(self.trace, self.alignment, self.site)
-        expected, actual = self.alignment.results(self.site)
-        if not found and isinstance(expected, np.ndarray) and np.shape(actual) == expected.shape:
-            found = self._by_values()
-        return found or self._by_scope(self._own_ops, own_nodes(self.site))
+        return found or self._by_values_or_scope()
 
     def blame_breakdown(self, names: Container[str]) -> Blame:
         """Blames the submodule whose work a node does that cannot run. The site may reach far beyond it."""
@@ -87,6 +86,12 @@ class WrongSite:
             return Blame(module_of(norms[:1] or self._own_ops), cause, (TRAINING, "file"))
         return None
 
+    def _by_values_or_scope(self) -> Blame:
+        expected, actual = self.alignment.results(self.site)
+        is_comparable = isinstance(expected, np.ndarray) and np.shape(actual) == expected.shape
+        found = (is_comparable and self._by_values()) or self._by_scope(self._own_ops, own_nodes(self.site))
+        return replace(found, nodes=found.nodes or own_nodes(self.site))
+
     def _by_values(self) -> Blame | None:
         ideal, trials = (
             IdealSite(self.alignment, self.site, self.site.original),
@@ -95,10 +100,25 @@ class WrongSite:
         with suppress(NoOracle, InvalidInputs):
             if found := weights.by_restoring(ideal):
                 return found
+        if weight := trials.transposed_weight():
+            return weights.of_weight(weight, "is transposed")
         found = self._by_dropped_op(trials) or self._by_swap(trials)
         if found or len({traced_call(node).module for node in self._own_ops}) == 1:
             return found
-        return self._by_factor(ideal, trials) or weights.by_channels(ideal)
+        found = weights.by_matrices(ideal) or self._by_factor(ideal, trials)
+        return found or self._by_activation(trials) or weights.by_folding(ideal)
+
+    def _by_activation(self, trials: Trials) -> Blame | None:
+        if (value := trials.before_activation()) is None:
+            return None
+        before, nodes = self.trace.graph.behind(value, self.site.original.inputs).nodes, own_nodes(self.site)
+        after = [op for op in self._own_ops if op not in before]
+        if after:
+            return self._by_scope(after, nodes[-1:])
+        cause = f"{_listed_nodes(nodes[-1:])} ends in an activation that the module does not have"
+        return Blame(
+            self.trace.passed_through.get(value, [module_of(self._own_ops)])[0], cause, ("activation",)
+        )
 
     def _by_dropped_op(self, trials: Trials) -> Blame | None:
         if (op := trials.dropped_op()) is None:
@@ -119,8 +139,18 @@ class WrongSite:
         nodes = [node for node in nodes if node in before]
         if swap.value in self.site.original.inputs:
             return self._of_added(nodes)
-        region = self.trace.graph.behind(swap.value, self.site.original.inputs)
-        return self._by_scope(own_ops(self.alignment, region), nodes)
+        return replace(self, site=self._part_before(swap))._by_values_or_scope()
+
+    def _part_before(self, swap: Swap) -> Site:
+        """Returns the start of the site, up to a pair that the trials have found."""
+        right, held = self.trace[swap.value], self.alignment.computed(swap.held)
+        reshaped = Layout(held.shape, held.shape, tuple(range(held.ndim)), right.shape)
+        return replace(
+            self.site,
+            original=self.trace.graph.behind(swap.value, self.site.original.inputs),
+            converted=self.alignment.converted.graph.behind(swap.held, self.site.converted.inputs),
+            view=View(right.dtype, held.dtype, layout=None if held.shape == right.shape else reshaped),
+        )
 
     def _by_factor(self, ideal: IdealSite, trials: Trials) -> Blame | None:
         """Fits the exact result of the file's nodes, since their rounding would blur a small factor."""
@@ -141,6 +171,10 @@ class WrongSite:
         if not nodes:
             return None
         cause = f"the file runs {_listed_nodes(nodes)}, and the module has no such op there"
+        if own_name(nodes[0]) in self.history.modules:
+            cause = (
+                f"a branch is missing: the file runs {_listed_nodes(nodes)}, as the module did on the example"
+            )
         return Blame(self._adder(nodes[0]), cause, ("added", *(node.op_type for node in nodes)), nodes)
 
     def _adder(self, node: ir.Node) -> str:

@@ -74,13 +74,12 @@ class History:
                 return None
             if now.value == then.value or not any(is_inside(module, now.module) for module in involved):
                 continue
-            where = f" at {Path(now.statement).name}" if now.statement else ""
             what = (
                 "a branch is missing: the condition"
                 if now.is_condition
                 else "a value was baked in: the number"
             )
-            cause = f"{what}{where} is {now.value}, and was {then.value} on the example"
+            cause = f"{what}{_at(now.statement)} is {now.value}, and was {then.value} on the example"
             return Blame(now.module, cause, ("readout", now.statement))
         return None
 
@@ -94,6 +93,9 @@ class History:
             return None
         op = next((node for node in new if not traced_call(node).moves), new[0])
         cause = f"a branch is missing: the module runs {described(op)}, which it did not on the example"
+        if f"{name_of(op).rpartition('#')[0]}#1" in self.settings:
+            cause = f"a loop was unrolled: the module runs {described(op)} more often than on the example"
+            return Blame(module_of([*new, *own_ops(alignment, site.original)]), cause, ("loop", op.op_type))
         return Blame(module_of(new), cause, ("branch", traced_call(op).statement))
 
     def _by_numbers(self, trace: ModuleTrace, site: Site) -> Blame | None:
@@ -101,7 +103,7 @@ class History:
             for value, data in _numbers(node).items():
                 if not np.array_equal(data, self.numbers.get(name_of(value), data), equal_nan=True):
                     what = _SIZE_BAKED if self.size_cause(trace) else "a value was baked in"
-                    cause = f"{what}: {described(node)} reads a tensor that Python or NumPy has computed"
+                    cause = f"{what}: a tensor{_at(traced_call(node).statement)} comes from Python or NumPy"
                     maker = name_of(value).partition("/tensor@")[0]
                     return Blame(maker, cause, ("numbers", traced_call(node).statement))
         return None
@@ -119,6 +121,10 @@ class History:
             f"{what}: the module runs {described(op)}, and had {self.settings[name_of(op)]} on the example"
         )
         return Blame(traced_call(op).module, cause, ("settings", traced_call(op).statement))
+
+
+def _at(statement: str) -> str:
+    return f" at {Path(statement).name}" if statement else ""
 
 
 def _shapes(trace: ModuleTrace) -> dict[str, tuple[int, ...]]:

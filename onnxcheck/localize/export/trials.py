@@ -56,6 +56,31 @@ class Trials:
         trials = islice(alike, _MOST_TRIALS)
         return next((node for node, x in trials if self._agrees({node.outputs[0]: self._trace[x]})), None)
 
+    def transposed_weight(self) -> ir.Value | None:
+        """Returns a square matrix that the file acts as if it were transposed."""
+        square = {
+            x: data for x, data in weights_of(self._site.original).items() if data.shape == data.shape[:1] * 2
+        }
+        return next(
+            (x for x, data in islice(square.items(), _MOST_TRIALS) if self._agrees({x: data.T})), None
+        )
+
+    def before_activation(self) -> ir.Value | None:
+        """Returns the first result of which the file's error is an elementwise function, as of a fused activation.
+
+        Sorted by that result, the errors then lie on a curve that rises and falls only a few times.
+        """
+        if not is_float_tensor(self._expected) or self._expected.size < thresholds.PATTERN_MIN_ELEMENTS:
+            return None
+        errors = (self._actual.astype(np.float64) - self._expected).ravel()
+        for value in (
+            x for node in self._ops for x in node.outputs if _is_alike(self._trace[x], self._expected)
+        ):
+            travel = np.abs(np.diff(errors[np.argsort(self._trace[value], None)])).sum()
+            if travel <= thresholds.STANDS_OUT_FACTOR * np.ptp(errors):
+                return value
+        return None
+
     def swap(self) -> Swap | None:
         """Returns the earliest tensor after which the sides agree. The fault lies before it."""
         values = [*self._site.original.inputs, *(x for node in self._ops[:-1] for x in node.outputs)]
@@ -127,7 +152,8 @@ class Trials:
     def _is_close(self, one: Value, other: Value) -> bool:
         found = gap(one, other)
         is_within = found <= thresholds.TWIN_TIE_FACTOR * pair_gap(self._site.unit)
-        return is_within and found * thresholds.STANDS_OUT_FACTOR < self._gap
+        is_blurred = self._site.unit and self._gap <= pair_gap(self._site.unit)  # then anything near would do
+        return is_within and not is_blurred and found * thresholds.STANDS_OUT_FACTOR < self._gap
 
     @cached_property
     def _gap(self) -> float:

@@ -5,16 +5,19 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.constants import Constant, constants_of
-from onnxcheck.align.export.likeness import gap, pair_gap
+from onnxcheck.align.export.likeness import FLOAT32_UNIT, gap, pair_gap
+from onnxcheck.align.export.weights import weights_of
 from onnxcheck.align.ideal import IdealSite
 from onnxcheck.align.node_changes import gain
 from onnxcheck.graph.region import name_of
-from onnxcheck.graph.traced import owner_of
+from onnxcheck.graph.traced import common_parent, owner_of
 from onnxcheck.judge.sites.constants import Origin, origins
 from onnxcheck.localize.export.scope import Blame
-from onnxcheck.numerics.distance import distance
+from onnxcheck.numerics.distance import distance, l2
+from onnxcheck.numerics.dtypes import Array
 
 WEIGHTS = "weights"  # starts the theme of such a blame
+OTHER_CHECKPOINT = "the weights differ throughout, as if they came from another checkpoint or seed"
 
 
 def by_restoring(ideal: IdealSite) -> Blame | None:
@@ -40,25 +43,27 @@ def by_restoring(ideal: IdealSite) -> Blame | None:
     )
 
 
-def by_channels(ideal: IdealSite) -> Blame | None:
-    """Blames a matrix unless each of its channels is a multiple of the module's, as it is after a folded norm.
-
-    If each is, and other submodules have weights in the site, the last of those is left to blame.
-    """
-    matrices = [x for x in _origins(ideal) if x.fault and x.source and x.source.stored.ndim > 1]
-    for each in matrices:
-        assert each.source
-        if owner_of(each.source.value) is not None and not _is_scaled_by_channel(each, ideal.site.unit):
-            return of_weight(each.source.value, "is not the module's, whatever was folded into it")
-    folded = [
-        x for x in ideal.site.original.constants if owner_of(x) is not None and x.shape and len(x.shape) == 1
-    ]
-    owners = {owner_of(x.source.value) for x in matrices if x.source}
-    last = next((x for x in reversed(folded) if owner_of(x) not in owners), None)
-    if not (matrices and last):
+def by_matrices(ideal: IdealSite) -> Blame | None:
+    """Blames the matrices whose channels are no multiples of the module's, as they would be after a folded norm."""
+    other = [weight for weight, is_scaled in _changed_matrices(ideal).items() if not is_scaled]
+    owners = list(dict.fromkeys(owner_of(weight) or "" for weight in other))
+    if len(owners) > thresholds.EXPORT_MAX_WEIGHT_FINDINGS:
+        return Blame(common_parent(owners), OTHER_CHECKPOINT, (WEIGHTS, OTHER_CHECKPOINT))
+    if not other:
         return None
-    cause = "the weights differ: the file has folded other weights, statistics or settings of it into its neighbour"
-    return Blame(owner_of(last) or "", cause, (WEIGHTS, "folded"))
+    return of_weight(other[0], "is not the module's, whatever was folded into it")
+
+
+def by_folding(ideal: IdealSite) -> Blame | None:
+    """Blames the last submodule that has only vectors, in a site whose matrices are right channel by channel."""
+    owners = set(map(owner_of, _changed_matrices(ideal)))
+    folded = [owner for x in weights_of(ideal.original) if (owner := owner_of(x)) not in owners]
+    if not (owners and folded):
+        return None
+    cause = (
+        "the weights differ: the file has folded other weights, statistics or settings into the op before it"
+    )
+    return Blame(folded[-1] or "", cause, (WEIGHTS, "folded"))
 
 
 def of_weight(weight: ir.Value, difference: str) -> Blame:
@@ -78,13 +83,24 @@ def _origins(ideal: IdealSite) -> list[Origin]:
     return origins(sources, constants_of(ideal.site.converted).found)
 
 
+def _changed_matrices(ideal: IdealSite) -> dict[ir.Value, bool]:
+    """Returns those that the file holds with other numbers, each with whether its channels were only scaled."""
+    held, limit = [x.real for x in constants_of(ideal.site.converted).found], pair_gap(ideal.site.unit)
+    changed = {}
+    for weight, data in weights_of(ideal.original).items():
+        right = data.astype(np.float64)
+        alike = [y for x in held for y in (x, x.T) if y.shape == right.shape and right.ndim > 1]
+        # Equal norms mean the same numbers, perhaps in another order.
+        if alike and all(abs(l2(x) - l2(right)) > FLOAT32_UNIT * l2(right) for x in alike):
+            changed[weight] = any(_remainder_by_channel(right, x) <= limit for x in alike)
+    return changed
+
+
 @np.errstate(all="ignore")
-def _is_scaled_by_channel(origin: Origin, unit: float) -> bool:
-    assert origin.right is not None
-    right, real = origin.right, origin.constant.real
-    for axis in {0, 1, real.ndim - 1}:
-        others = tuple(at for at in range(real.ndim) if at != axis)
-        factors = (right * real).sum(others, keepdims=True) / (right * right).sum(others, keepdims=True)
-        if distance(real, np.nan_to_num(factors) * right) <= pair_gap(unit):
-            return True
-    return False
+def _remainder_by_channel(right: Array, held: Array) -> float:
+    remainders = []
+    for axis in (0, 1):  # a transposed convolution has its channels second
+        others = tuple(at for at in range(right.ndim) if at != axis)
+        factors = (right * held).sum(others, keepdims=True) / (right * right).sum(others, keepdims=True)
+        remainders.append(distance(held, np.nan_to_num(factors) * right))
+    return min(remainders)

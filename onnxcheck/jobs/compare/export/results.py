@@ -19,8 +19,8 @@ from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.judge.judgement import Judgement
 from onnxcheck.localize.export.blame import TRAINING, WrongSite
 from onnxcheck.localize.export.scope import Blame, module_of, own_nodes, own_ops
-from onnxcheck.localize.export.weights import WEIGHTS
-from onnxcheck.report.words import count, span
+from onnxcheck.localize.export.weights import OTHER_CHECKPOINT, WEIGHTS
+from onnxcheck.report.words import span
 
 
 class ExportResults(SiteResults):
@@ -50,9 +50,17 @@ class ExportResults(SiteResults):
     def findings(self) -> list[Finding]:
         """Returns the findings, each with its submodule. Many submodules with other weights make one."""
         findings = super().findings()
-        of_weights = [x for key, x in self._findings.items() if isinstance(key, tuple) and WEIGHTS in key[:1]]
-        if len(of_weights) > thresholds.EXPORT_MAX_WEIGHT_FINDINGS:
-            findings = [_other_checkpoint(of_weights), *(x for x in findings if x not in of_weights)]
+        of_weights = {
+            key: x for key, x in self._findings.items() if isinstance(key, tuple) and key[0] == WEIGHTS
+        }
+        is_throughout = any(OTHER_CHECKPOINT in key for key in of_weights)
+        are_many = (
+            len({name for x in of_weights.values() for name in x.modules})
+            > thresholds.EXPORT_MAX_WEIGHT_FINDINGS
+        )
+        if is_throughout or (are_many and len(of_weights) > 1):
+            others = (x for x in findings if x not in of_weights.values())
+            findings = [_other_checkpoint(list(of_weights.values())), *others]
         return list(map(self._described, findings))
 
     def ranking(self) -> list[SiteResult]:
@@ -138,6 +146,5 @@ def _other_checkpoint(findings: Sequence[Finding]) -> Finding:
         modules=modules,
         nodes=list(dict.fromkeys(name for finding in findings for name in finding.nodes)),
         places=[place for finding in findings for place in finding.places],
-        cause=f"the weights differ in {count(len(set(modules)), 'submodule')}, as if from another checkpoint",
-        remarks=[f"in {modules[0]}, {findings[0].cause}", *findings[0].remarks],
+        cause=OTHER_CHECKPOINT,
     )
