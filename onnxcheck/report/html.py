@@ -12,7 +12,7 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from onnxcheck.findings import FAILURES, CaseResult, CaseStatus, Report
+from onnxcheck.findings import FAILURES, CaseResult, CaseStatus, ModuleResult, Report
 from onnxcheck.report import drawing, sites, words
 
 
@@ -29,6 +29,7 @@ def render(report: Report) -> bytes:
         "words": words,
         "drawing": drawing,
         "remedy": sites.remedy,
+        "children_of": _children_of,
         "table_data": _table_data,
     }
     script = (files("onnxcheck.report") / "templates/report.js").read_text("utf-8")
@@ -60,6 +61,13 @@ def _table_data(records: Sequence[msgspec.Struct]) -> dict[str, Any]:
 
 def _cell(value: Any) -> Any:
     return _printable(", ".join(value) if isinstance(value, list) else value)
+
+
+def _children_of(modules: Sequence[ModuleResult]) -> dict[str, list[ModuleResult]]:
+    children = defaultdict(list)
+    for module in modules[1:]:
+        children[module.name.rpartition(".")[0]].append(module)
+    return children
 
 
 def _matrix(cases: Sequence[CaseResult]) -> dict[str, dict[str, Counter[str]]]:

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, cli, model, unavailable
 from report_samples import HOSTILE_NAMES, failing, named, node, report_of
 
-from onnxcheck.findings import CaseResult, SiteResult
+from onnxcheck.findings import CaseResult, ModuleResult, SiteResult
 from onnxcheck.report import html
 from onnxcheck.report.words import printable
 
@@ -184,3 +184,11 @@ def test_a_cell_of_the_matrix_leads_to_its_cases(visit, op):
     assert page.locator("#matrix tbody th").all_inner_texts() == [op, "Abs"]
     page.get_by_text("✗ 1/2").click()
     assert names(page, "cases") == ["c2", "c1"]
+
+
+def test_the_module_tree_is_open_down_to_a_wrong_submodule(visit):
+    statuses = {"": "fail", "good": "pass", "good.hidden": "pass", "bad": "fail", "bad.<i>inner": "fail"}
+    report = report_of()
+    report.modules = [ModuleResult(name=name, class_name="Block", status=x) for name, x in statuses.items()]
+    shown = visit(report).locator("#modules").inner_text()
+    assert "<i>inner" in shown and "good" in shown and "hidden" not in shown

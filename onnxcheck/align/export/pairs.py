@@ -185,7 +185,7 @@ class _Pairer:
                 continue
             closest = min(group, key=lambda x: x.gap * (thresholds.STANDS_OUT_FACTOR if x.view.layout else 1))
             found = evidence(follower, value, closest, self._cuts)
-            if found is Evidence.PROVED or (found is Evidence.OPEN and group is guessed):
+            if found in (Evidence.PROVED, Evidence.LIKELY) or (found is Evidence.OPEN and group is guessed):
                 follower.pair(value, closest)
                 return True
         if guess and not guessed and follower.place(guess.value) > follower.frontier(value):

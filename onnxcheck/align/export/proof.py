@@ -27,6 +27,7 @@ class Evidence(Enum):
 
     PROVED = auto()
     REFUTED = auto()  # they agree with the file as well or better without it
+    LIKELY = auto()  # they decide nothing, as after a second fault, but no later result is closer to it
     OPEN = auto()
 
 
@@ -35,7 +36,9 @@ def evidence(
 ) -> Evidence:
     """Runs the ops after a tensor twice, with and without the candidate in its place, until one of them decides."""
     without: Values = {}
-    with_it = ChainMap({value: follower.candidates.data(candidate)}, without)
+    held = follower.candidates.data(candidate)
+    with_it = ChainMap({value: held}, without)
+    own_gap, has_rival = gap(follower[value], held), False
     after, is_moved_alike = follower.place(candidate.value), False
 
     def gap_to_file(result: ir.Value, data: Value, since: int) -> float:
@@ -53,6 +56,7 @@ def evidence(
             break
         for result, one, other in zip(node.outputs, changed, plain, strict=True):
             with_it[result], without[result] = one, other
+            has_rival |= result in cuts and gap(other, held) < own_gap
             if result not in cuts or not gap(other, one):
                 continue
             gained = gap_to_file(result, one, after)
@@ -66,7 +70,9 @@ def evidence(
                 is_no_worse = gained <= thresholds.TWIN_TIE_FACTOR * kept
                 is_likely = is_moved_alike or candidate.gap <= thresholds.TWIN_MAX_GAP
                 return Evidence.PROVED if is_likely and is_no_worse else Evidence.REFUTED
-    return Evidence.PROVED if is_moved_alike and candidate.gap < thresholds.RELATED_MAX_GAP else Evidence.OPEN
+    if is_moved_alike and candidate.gap < thresholds.RELATED_MAX_GAP:
+        return Evidence.PROVED
+    return Evidence.LIKELY if own_gap < thresholds.GROSS_ERROR and not has_rival else Evidence.OPEN
 
 
 def _following(follower: Follower, value: ir.Value, cuts: Container[ir.Value]) -> Iterator[ir.Node]:

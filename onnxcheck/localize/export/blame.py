@@ -102,11 +102,10 @@ class WrongSite:
                 return found
         if weight := trials.transposed_weight():
             return weights.of_weight(weight, "is transposed")
-        found = self._by_dropped_op(trials) or self._by_swap(trials)
+        found = self._by_dropped_op(trials) or self._by_swap(trials) or weights.by_matrices(ideal)
         if found or len({traced_call(node).module for node in self._own_ops}) == 1:
             return found
-        found = weights.by_matrices(ideal) or self._by_factor(ideal, trials)
-        return found or self._by_activation(trials) or weights.by_folding(ideal)
+        return self._by_factor(ideal, trials) or self._by_activation(trials) or weights.by_folding(ideal)
 
     def _by_activation(self, trials: Trials) -> Blame | None:
         if (value := trials.before_activation()) is None:

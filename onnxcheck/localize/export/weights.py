@@ -17,6 +17,7 @@ from onnxcheck.numerics.distance import distance, l2
 from onnxcheck.numerics.dtypes import Array
 
 WEIGHTS = "weights"  # starts the theme of such a blame
+UNRELATED = "is not the module's, whatever was folded into it"
 OTHER_CHECKPOINT = "the weights differ throughout, as if they came from another checkpoint or seed"
 
 
@@ -51,7 +52,7 @@ def by_matrices(ideal: IdealSite) -> Blame | None:
         return Blame(common_parent(owners), OTHER_CHECKPOINT, (WEIGHTS, OTHER_CHECKPOINT))
     if not other:
         return None
-    return of_weight(other[0], "is not the module's, whatever was folded into it")
+    return of_weight(other[0], UNRELATED)
 
 
 def by_folding(ideal: IdealSite) -> Blame | None:

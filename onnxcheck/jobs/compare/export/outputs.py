@@ -62,7 +62,10 @@ def _is_another_head(
     before = _only_behind(original, was, list(paired.values()))
     after = _only_behind(converted, now, list(paired))
     sizes = {x.const_value.size for x in after.constants if x.const_value is not None}
-    matrices = [data.size for data in weights_of(before).values() if data.ndim > 1]
+    shared = {
+        x for name in paired.values() for x in original.graph.behind(original.outputs[name], ()).constants
+    }
+    matrices = [data.size for x, data in weights_of(before).items() if data.ndim > 1 and x not in shared]
     return bool(matrices) and sizes.isdisjoint(matrices) and max(sizes, default=0) < math.sqrt(min(matrices))
 
 

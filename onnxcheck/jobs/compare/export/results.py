@@ -19,7 +19,7 @@ from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.judge.judgement import Judgement
 from onnxcheck.localize.export.blame import TRAINING, WrongSite
 from onnxcheck.localize.export.scope import Blame, module_of, own_nodes, own_ops
-from onnxcheck.localize.export.weights import OTHER_CHECKPOINT, WEIGHTS
+from onnxcheck.localize.export.weights import OTHER_CHECKPOINT, UNRELATED, WEIGHTS
 from onnxcheck.report.words import span
 
 
@@ -58,7 +58,8 @@ class ExportResults(SiteResults):
             len({name for x in of_weights.values() for name in x.modules})
             > thresholds.EXPORT_MAX_WEIGHT_FINDINGS
         )
-        if is_throughout or (are_many and len(of_weights) > 1):
+        have_one_cause = len(of_weights) == 1 and not any(UNRELATED in key for key in of_weights)
+        if is_throughout or (are_many and not have_one_cause):
             others = (x for x in findings if x not in of_weights.values())
             findings = [_other_checkpoint(list(of_weights.values())), *others]
         return list(map(self._described, findings))
