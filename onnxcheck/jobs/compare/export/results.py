@@ -109,8 +109,8 @@ class ExportResults(SiteResults):
         remarks = [f"the file has no tensor between {span(blame.spans)}, so it may lie in any"] * bool(
             blame.spans
         )
-        if finding.cause not in ("", cause) and not judged.judgement.in_a_constant:
-            remarks.append(finding.cause)
+        if finding.cause and blame.cause and not judged.judgement.in_a_constant:
+            remarks.append(blame.cause if judged.judgement.broken_at else finding.cause)
         remarks += finding.remarks
         return replace(finding, module=blame.module, modules=[blame.module], cause=cause, remarks=remarks)
 
