@@ -58,7 +58,7 @@ class Sketch(Draw):
         self.graph = onnx.GraphProto(name="case")
         self.tensors: dict[str, Any] = {}
         self.fed: list[str] = []  # the rest of `tensors` are constants
-        self.result_types: list[Any] = []  # of an ai.onnx.ml op's results, where they are not the case's type
+        self.result_types: list[Any] = []  # of the results of another domain's op, unless they are the case's
 
     def has(self, name: str) -> bool:
         """Whether this version of the op has the attribute or the input."""
@@ -156,7 +156,7 @@ class Sketch(Draw):
                 shape = [f"n{size}" if free and size > 1 else size for size in tensor.shape]
                 graph.input.append(helper.make_tensor_value_info(name, to_onnx(tensor.dtype), shape))
         for node in graph.node:
-            for name in (name for name in node.output if name not in read):
+            for name in (name for name in node.output if name and name not in read):
                 output = graph.output.add(name=name)
                 if node.domain and node.op_type != "ZipMap":  # onnx cannot infer most of these
                     dtype = dict(zip(node.output, self.result_types, strict=False)).get(name, self.dtype)

@@ -138,7 +138,7 @@ def _apply(node: ir.Node, scope: Scope, opsets: Mapping[str, int]) -> Sequence[B
     context = {"opset": opsets.get(node.domain, 1), "outputs": wanted}
     keywords = {name: _attribute(attribute, scope, opsets) for name, attribute in node.attributes.items()}
     result = found.function(
-        *inputs, **keywords, **{name: context[name] for name in context.keys() & found.keywords}
+        *inputs, **{name: context[name] for name in context.keys() & found.keywords} | keywords
     )
     results = result if isinstance(result, tuple) else (result,)
     if len(results) < wanted:

@@ -134,3 +134,17 @@ def quantized_average_pool(d: Sketch) -> None:
 def quantized_binary(d: Sketch) -> None:
     a, b = (_coded(d, shape) for shape in d.broadcasting(2))
     d.node(*a, *b, scales(d, size=0.2), zeros(d))
+
+
+@generates("com.microsoft.QLinearSoftmax", rounds=3, types=_BYTES, without=["empty"])
+def quantized_softmax(d: Sketch) -> None:
+    """The result has the grid that quantisers give it: 256 steps up from the lowest code."""
+    shape, lowest = d.shape(1), np.array(span(d.dtype)[0], d.dtype)
+    d.node(*_coded(d, shape), np.float32(1 / 256), lowest, axis=d.axis(len(shape)), opset=d.pick(11, 13))
+
+
+@generates("com.microsoft.QLinearWhere", rounds=2, types=_BYTES, without=["empty"])
+def quantized_where(d: Sketch) -> None:
+    condition, *shapes = d.broadcasting(3)
+    a, b = (_coded(d, shape) for shape in shapes)
+    d.node(d.values(condition, bool), *a, *b, *d.pick(a[1:], [scales(d), zeros(d)]))

@@ -1,24 +1,24 @@
 """The fused and quantised ops that ONNX Runtime's optimiser and quantiser write."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from onnxcheck.numerics.dtypes import unpack_rows
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
-from onnxcheck.oracle.bounds import axis_of, exact, freed, require, rounded
+from onnxcheck.oracle.bounds import axis_of, exact, freed
 from onnxcheck.oracle.ops import activations, transcendental
 from onnxcheck.oracle.ops.convolution import conv
 from onnxcheck.oracle.ops.elementwise import add, clip_by_attributes, mul, retyped
 from onnxcheck.oracle.ops.indexing import gather
+from onnxcheck.oracle.ops.logic import where
 from onnxcheck.oracle.ops.movement import concat, transpose
 from onnxcheck.oracle.ops.normalization import inverse_root, layer_normalization, rms_normalization, stashed
 from onnxcheck.oracle.ops.products import gemm, matmul
 from onnxcheck.oracle.ops.quantization import (
-    dequantize_linear,
     dequantized,
     dynamic_quantize_linear,
     matmul_integer,
@@ -70,6 +70,11 @@ def bias_gelu(x: Interval, bias: Interval | None = None) -> Interval:
 @microsoft("FastGelu")
 def fast_gelu(x: Interval, bias: Interval | None = None) -> Interval:
     return activations.gelu(summed(x, bias), approximate="tanh")
+
+
+@microsoft("GemmFastGelu")
+def gemm_fast_gelu(x: Interval, w: Interval, bias: Interval | None = None) -> Interval:
+    return fast_gelu(matmul(x, w), bias)
 
 
 @microsoft("QuickGelu")
@@ -186,50 +191,18 @@ def embed_layer_normalization(
     return layer_normalization(x, scale, shift, epsilon=epsilon)[0], lengths, x
 
 
-def _fields(packed: Interval, rows: int, bits: int, count: int) -> Interval:
-    """The first `count` numbers of each row. Floats are not packed: zero points, or ideal codes."""
-    if packed.is_float:
-        return reshaped(packed, rows, -1)
-    return Interval.of(unpack_rows(exact(packed), rows, bits, count))
-
-
-@microsoft("MatMulNBits")
-def matmul_n_bits(
-    a: Interval,
-    b: Interval,
-    scales: Interval,
-    zeros: Interval | None = None,
-    groups: Interval | None = None,
-    bias: Interval | None = None,
-    *,
-    K: int,
-    N: int,
-    accuracy_level: int = 0,
-    bits: int = 4,
-    block_size: int,
-) -> Interval:
-    if groups is not None or bits not in (2, 4, 8) or not b.size:
-        raise NoOracle("the oracle has no MatMulNBits for this layout")
-    require(a.shape[-1] == K, f"the input does not have {K} features")
-    scales = reshaped(scales, N, -1)
-    middle = Interval.of(np.uint8(2 ** (bits - 1)))
-    zeros = middle if zeros is None else _fields(zeros, N, bits, scales.shape[1])
-    current().fused = True
-    weights = dequantize_linear(_fields(b, N, bits, K), scales, zeros, block_size=block_size)
-    return summed(matmul(_coarsened(a, accuracy_level, block_size), transpose(weights)), bias)
-
-
-def _coarsened(a: Interval, accuracy_level: int, block_size: int) -> Interval:
-    """The input as the node allows it to be held: float16, bfloat16, or int8 with a scale for each block."""
-    if current().ideal:
-        return a
-    if accuracy_level < 4:
-        return (
-            a.widened(a.magnitude * 2.0 ** (-10 if accuracy_level == 2 else -7)) if accuracy_level > 1 else a
-        )
-    width, size = a.shape[-1], max(block_size, 128)  # WebGPU scales 128 inputs together
-    peaks = np.maximum.reduceat(a.magnitude, np.arange(0, width, size), -1)
-    return rounded(a.widened(peaks.repeat(size, -1)[..., :width] / 254))
+@microsoft("QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    word_ids: Interval, segment_ids: Interval | None, *xs: Any, epsilon: float = _EPSILON
+) -> tuple[Interval, ...]:
+    """Five tables of codes, the mask, their scales and their zero points."""
+    words, places, segments, scale, shift = (
+        codes and _real(codes, step, zero)
+        for codes, step, zero in zip(xs[:5], xs[6:11], xs[11:], strict=True)
+    )
+    return embed_layer_normalization(
+        word_ids, segment_ids, words, places, segments, scale, shift, xs[5], epsilon=epsilon
+    )[:2]
 
 
 @microsoft("DynamicQuantizeMatMul")
@@ -267,6 +240,20 @@ def qlinear_sigmoid(*xs: Any) -> Interval:
 @microsoft("QLinearLeakyRelu", like=activations.leaky_relu)
 def qlinear_leaky_relu(*xs: Any, **slope: float) -> Interval:
     return _coded(activations.leaky_relu(_real(*xs[:3]), **slope), xs[0], *xs[3:])
+
+
+@microsoft("QLinearSoftmax")
+def qlinear_softmax(*xs: Any, axis: int = -1, opset: int) -> Interval:
+    """`opset` is an attribute here: that of the Softmax which the node stands for."""
+    x = _real(*xs[:3])
+    axis = axis_of(axis, x.ndim)
+    rows = x if opset >= 13 else reshaped(x, *x.shape[:axis], math.prod(x.shape[axis:]))
+    return _coded(reshaped(activations.softmax(rows, axis=axis), *x.shape), xs[0], *xs[3:])
+
+
+@microsoft("QLinearWhere")
+def qlinear_where(condition: Interval, *xs: Any) -> Interval:
+    return _coded(where(condition, _real(*xs[:3]), _real(*xs[3:6])), xs[0], *xs[6:])
 
 
 @microsoft("QLinearConcat")

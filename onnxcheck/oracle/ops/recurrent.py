@@ -16,6 +16,8 @@ from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle.arithmetic import current
 from onnxcheck.oracle.bounds import exact, moved, require, rounded, unspecified
+from onnxcheck.oracle.ops.quantization import dequantized
+from onnxcheck.oracle.ops.shapes import reshaped
 from onnxcheck.oracle.registry import NoOracle, Unspecified, kernel
 
 Activation = Callable[[Array], Array]
@@ -39,7 +41,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float | None, ...]]] =
 }
 
 
-class _Trials:
+class Trials:
     """Arithmetic on arrays whose first axis counts the trials."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
@@ -85,7 +87,7 @@ class _Trials:
 class _Cell:
     """One direction's recurrence."""
 
-    trials: _Trials
+    trials: Trials
     weights: Array
     bias: Array
     activations: list[Activation]
@@ -130,7 +132,7 @@ def _unrolled(
 ) -> tuple[Interval, ...]:
     """The output at every step, and then the last states."""
     trials, backwards = (
-        _Trials(x.dtype),
+        Trials(x.dtype),
         [False, True] if direction == "bidirectional" else [direction == "reverse"],
     )
     ways, width = len(backwards), hidden_size or r.shape[-1]
@@ -198,15 +200,17 @@ def gru(*xs: Any, linear_before_reset: int = 0, **attributes: Any) -> tuple[Inte
     return _unrolled(step, 3, ["Sigmoid", "Tanh"], _padded(xs[5:], 1), *xs[:5], **attributes)
 
 
-@kernel("LSTM", since=7, like=_unrolled)
-def lstm(*xs: Any, input_forget: int = 0, **attributes: Any) -> tuple[Interval, ...]:
+def _lstm(
+    xs: Sequence[Any], read: Callable[[Trials, Array], Array], input_forget: int = 0, **attributes: Any
+) -> tuple[Interval, ...]:
+    """`read` gives the hidden state as its product gets it."""
     if input_forget:
         raise Unspecified("the spec does not say how the input and forget gates are coupled")
     *states, peepholes = _padded(xs[5:], 3)
 
     def step(cell: _Cell, way: int, x: Array, h: Array, c: Array) -> list[Array]:
         f, g, squash = cell.activations
-        into, out, forget, new = np.split(x + cell.recur(h), 4, -1)
+        into, out, forget, new = np.split(x + cell.recur(read(cell.trials, h)), 4, -1)
         see = np.split(cell.trials.of(peepholes)[:, way, None], 3, -1) if peepholes else np.zeros(3)
         c = f(forget + see[2] * c) * c + f(into + see[0] * c) * g(new)
         if (np.abs(c[0]) > cell.clip).any():
@@ -214,3 +218,23 @@ def lstm(*xs: Any, input_forget: int = 0, **attributes: Any) -> tuple[Interval, 
         return [f(out + see[1] * c) * squash(c), c]
 
     return _unrolled(step, 4, ["Sigmoid", "Tanh", "Tanh"], states, *xs[:5], **attributes)
+
+
+@kernel("LSTM", since=7, like=_unrolled, attributes=["input_forget"])
+def lstm(*xs: Any, **attributes: Any) -> tuple[Interval, ...]:
+    return _lstm(xs, lambda _, h: h, **attributes)
+
+
+@kernel("DynamicQuantizeLSTM", domain="com.microsoft", like=_unrolled, attributes=["input_forget"])
+def dynamic_quantize_lstm(x: Interval, *xs: Any, **attributes: Any) -> tuple[Interval, ...]:
+    """The weights are codes, transposed. The input is quantised to 8 bits once, and the state at every step."""
+
+    def weights(codes: Interval, scale: Interval, zero: Interval) -> Interval:
+        scale, zero = (reshaped(each, codes.shape[0], 1, -1) for each in (scale, zero))
+        return moved(np.matrix_transpose, dequantized(codes, scale, zero))
+
+    def half_step(array: Array) -> float:
+        return 0.0 if current().ideal else (array.max(initial=0) - array.min(initial=0)) / 510
+
+    operands = x.widened(half_step(x.value)), weights(xs[0], *xs[7:9]), weights(xs[1], *xs[9:]), *xs[2:7]
+    return _lstm(operands, lambda trials, h: trials.jittered(h, half_step(h[0])), **attributes)
