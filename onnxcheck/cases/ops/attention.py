@@ -50,8 +50,9 @@ def group_query_attention(d: Sketch) -> None:
     projections = [_tokens(d, [batch, length, count * size]) for count in (heads, groups, groups)]
     rotary, window = d.chance(), _rarely(d, 1, 2, max(total // 2, 1), total)
     position_ids = np.tile(np.arange(past, total) + 2, (batch, 1))
+    packed: list[Any] = [np.concatenate(projections, 2), None, None]
     d.node(
-        *d.pick(projections, [np.concatenate(projections, 2), None, None]),
+        *(projections if d.chance() else packed),
         *(caches if capacity or d.chance() else [None, None]),
         totals - 1,
         np.array(total, np.int32),

@@ -82,11 +82,32 @@ def attended(
         scores = mul(transcendental.tanh(div(scores, cap)), cap)
     scores = moved(lambda v: np.where(visible, v, -np.inf), summed(scores, *biases))
     if sinks is None:
-        weights = softmax(scores)
+        weights = _weights(scores)
     else:
         column = moved(lambda v: np.broadcast_to(v.reshape(-1, 1, 1), (*scores.shape[:3], 1)), sinks)
-        weights = part(softmax(concat(scores, column, axis=3)), np.s_[..., :-1])
+        weights = part(_weights(concat(scores, column, axis=3)), np.s_[..., :-1])
     return Attended(_by_group(weights, value), scores, weights)
+
+
+def _weights(scores: Interval) -> Interval:
+    """Softmax, also of scores whose bounds are wide, as after a product with int8 inputs.
+
+    Dividing bounded powers by their bounded sum would then overflow, and leave every result free. But a weight
+    is least where its own score is lowest and all others are highest, and the reverse.
+    """
+    if not (scores.radius > 1).any():
+        return softmax(scores)
+    nominal = softmax(Interval.of(scores.value, scores.dtype))
+
+    def weight(own: Array, others: Array) -> Array:
+        edge = np.full((*others.shape[:-1], 1), -np.inf)
+        before = np.logaddexp.accumulate(np.concatenate([edge, others[..., :-1]], -1), -1)
+        after = np.logaddexp.accumulate(np.concatenate([edge, others[..., :0:-1]], -1), -1)[..., ::-1]
+        return 1 / (1 + np.exp(np.logaddexp(before, after) - own))
+
+    lo, hi = weight(scores.lo, scores.hi), weight(scores.hi, scores.lo)
+    result = Interval.between(nominal.value, lo, hi, scores.dtype).widened(nominal.radius)
+    return freed(result, scores.free.any(-1, keepdims=True))
 
 
 def _by_group(a: Interval, b: Interval) -> Interval:

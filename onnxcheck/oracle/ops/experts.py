@@ -180,7 +180,7 @@ def quantized_mixture_of_experts(
     """By default the layout of the weights is the provider's own. This is that of the CPU and of WebGPU."""
     if quant_type != "int" or weights_prepacked == 1:
         raise NoOracle("the oracle has no QMoE for this layout")
-    given = [*parameters, *[None] * 13]
+    given: list[Any] = [*parameters, *[None] * 13]
     layers = []
     for index, bits in enumerate((fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits)):
         codes, scales, bias = given[3 * index : 3 * index + 3]
