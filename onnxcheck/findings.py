@@ -82,6 +82,8 @@ class Finding(Symptom, frozen=True, kw_only=True):
     remarks: list[str] = []
     reproducer: str | None = None
     max_error: float | None = None  # of `compare`: the --max-error, if the finding is that it was missed
+    gate: str = ""  # the option and its limit, if the finding is that a figure has missed it
+    step: int | None = None  # of a loop, if the sample is one
     # Where the original is a PyTorch module. Then `nodes` are those of the ONNX file.
     module: str | None = (
         None  # the innermost wrong submodule, as in `named_modules()`; "" is the module itself
@@ -141,6 +143,7 @@ class Remedy(Struct, frozen=True, kw_only=True):
     relative_error: float  # of the worst output, in a run with these nodes kept
     weight_share: float = 0.0  # of the original's weights, by number, that these nodes hold
     modules: list[str] = []  # the PyTorch submodules whose work they do
+    figures: dict[str, float] = {}  # those that the gates go by, in the same run
 
 
 class CaseResult(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -163,6 +166,25 @@ class OutputError(Struct, frozen=True, kw_only=True, omit_defaults=True):
     deployed_error: float | None = (
         None  # of `compare`: `relative_error` in a default session, if that ran too
     )
+    # Of class scores: the share of the rows whose best class is the candidate's best, or among its best five.
+    top1_agreement: float | None = None
+    top5_agreement: float | None = None
+    min_cosine: float | None = None  # of embeddings: the lowest cosine between the two sides' rows
+
+
+class Generation(Struct, frozen=True, kw_only=True):
+    """What a loop of steps gives when each side runs on its own state, and both read the reference's tokens."""
+
+    steps: int
+    relative_error: float | None = None  # L2, of the logits or of the worst output, in the worst step
+    # Of a language model.
+    top1_agreement: float | None = None  # the share of the steps in which both sides choose the same token
+    kl: float | None = None  # the mean of KL(reference, candidate) at the last position, in nats
+    first_divergence: int | None = None  # the first step in which they choose different ones
+    # With a tokenizer.
+    text: str | None = None  # the prompt, and what both write before that step
+    reference_token: str | None = None
+    candidate_token: str | None = None
 
 
 class SearchResult(Struct, frozen=True, kw_only=True):
@@ -189,6 +211,7 @@ class Report(Struct, kw_only=True):
     not_checked: list[str] = []  # beyond what the statuses of the nodes say
     next_steps: list[str] = []  # of an inconclusive verdict: what stands in the way of a pass, and what to do
     end_to_end: list[OutputError] = []
+    generation: Generation | None = None  # of a job that ran in steps
     model: str = ""
     converted: str = ""  # of `compare`, where `model` is the original
     reference: str = ""

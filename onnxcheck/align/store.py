@@ -50,6 +50,11 @@ class Store(AbstractContextManager["Store"]):
         except OSError as error:
             raise InputError(f"cannot write tensors to a temporary file (set TMPDIR): {error}") from error
 
+    def add(self, data: Value) -> object:
+        """Keeps a tensor under a new key, and returns that."""
+        self[key := object()] = data
+        return key
+
     def shape_of(self, key: Hashable) -> tuple[int, ...] | None:
         """Returns a tensor's shape without reading its data, and None for anything else."""
         item = self._items.get(key)

@@ -24,6 +24,7 @@ class SessionCache:
         self._numbers = itertools.count()
         self._slots: dict[Hashable, Slot] = {}
         self._held = 0
+        self.capacity = CAPACITY
 
     def new_slot(self, size: int) -> Slot:
         return Slot(next(self._numbers), size)
@@ -43,7 +44,7 @@ class SessionCache:
     def make_room(self, size: int) -> list[int]:
         """Forgets sessions until `size` more bytes fit, and returns their numbers for the process to release."""
         evicted = []
-        while self._slots and self._held + size > CAPACITY:
+        while self._slots and self._held + size > self.capacity:
             oldest = self._slots.pop(next(iter(self._slots)))
             self._held -= oldest.size
             evicted.append(oldest.number)

@@ -147,9 +147,13 @@ class Worker:
             return replace(again, after=outcome) if isinstance(again, Outputs) else again
         return outcome
 
+    def hold(self, weights: int) -> None:
+        """Keeps the sessions of this many more bytes of weights, for a model whose parts run again and again."""
+        self._sessions.capacity += weights
+
     def release(self) -> None:
         """Frees every session."""
-        self._ask("release", self._sessions.make_room(CAPACITY))
+        self._ask("release", self._sessions.make_room(self._sessions.capacity))
 
     def placement(self, program: Program) -> Outputs | Failure:
         """Loads without running, for a model whose run gave no answer. The result has no values."""

@@ -26,6 +26,8 @@ def app() -> None:
 @o.backends
 @o.inputs
 @o.search
+@o.steps
+@o.gates
 @o.selection
 @o.tolerances
 @o.running
@@ -95,6 +97,8 @@ def run(output: Path | None, **options: Any) -> None:
 @o.one("--reference", "BACKEND", "Runs the original.", defaults.REFERENCE)
 @o.inputs
 @o.search
+@o.steps
+@o.gates
 @o.many(
     "--map",
     "ORIGINAL=CONVERTED",

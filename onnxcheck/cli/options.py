@@ -83,6 +83,28 @@ search = together(
     ),
     one("--search-budget", "SECONDS", "For that search.", defaults.SEARCH_BUDGET, float),
 )
+steps = together(
+    one(
+        "--generate",
+        "N",
+        "Run a language model for N greedy steps, or a --feedback loop for N steps.",
+        kind=int,
+    ),
+    one("--prompt", "TEXT", "Its prompt, with the tokenizer.json beside the model."),
+    many(
+        "--feedback",
+        "OUTPUT=INPUT",
+        "State that each step hands to the next. Repeatable.",
+        lambda values: pairs("--feedback", values, r".+", "OUTPUT=INPUT"),
+    ),
+)
+gates = together(
+    one("--min-top1", "SHARE", "Fail if fewer tokens, or best classes, agree.", kind=float),
+    one("--min-top5", "SHARE", "Fail if fewer best classes are among the candidate's best five.", kind=float),
+    one("--min-cosine", "X", "Fail if an embedding has a lower cosine.", kind=float),
+    one("--max-kl", "NATS", "Fail above this mean KL divergence of the next token.", kind=float),
+    one("--min-same-steps", "N", "Fail if a token differs before this step.", kind=int),
+)
 selection = together(
     one("--regions", "auto|node", "Cut where the optimiser cuts, or after every node.", "auto"),
     many("--nodes", "NAME", "Check only regions with this node; * is a wildcard."),

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxcheck.errors import InputError
 from onnxcheck.files import protect
+from onnxcheck.inputs.decoder import signature_of
 from onnxcheck.inputs.generate import describe, generate
 from onnxcheck.inputs.needs import Need, find_need
 from onnxcheck.inputs.rehearsal import Fact, Rehearsal
@@ -21,7 +22,6 @@ from onnxcheck.inputs.signature import (
     Value,
     listed,
     look_up,
-    read_signature,
     require_sample_within_limit,
     show,
 )
@@ -38,6 +38,8 @@ class Sample:
     label: str
     load: Callable[[], dict[str, Value]]
     generated: list[str]  # one line for each generated input
+    given: frozenset[str] = frozenset()  # the names of the other inputs
+    step: int | None = None  # of a loop, whose earlier steps have made its state
     is_example: bool = False  # it came with a PyTorch module, and so needs no --inputs
 
     @property
@@ -62,7 +64,7 @@ def gather_samples(
     if not _is_size(seed):
         raise InputError(f"--seed {seed}: must be a whole number, 0 or more")
     protect(source_files(inputs))
-    signature = read_signature(model.graph)
+    signature = signature_of(model.graph, unless=dims or {})
     for (name, position), size in (slots or {}).items():
         if name not in (shapes or {}) and (free := signature[name].dims):
             signature[name] = replace(signature[name], dims=(*free[:position], size, *free[position + 1 :]))
@@ -78,7 +80,9 @@ def gather_samples(
             raise InputError(f"{label}: holds {listed(twice)}, which --inputs NAME=PATH gives too")
         recipes = planner.plan(given | shared, label)
         load = partial(_load, read if len(readers) > 1 else given.copy, shared, recipes, (seed, number))
-        samples.append(Sample(label, load, [describe(*recipe) for recipe in recipes]))
+        samples.append(
+            Sample(label, load, [describe(*recipe) for recipe in recipes], frozenset(given | shared))
+        )
     return samples
 
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from msgspec.structs import replace
+
 from onnxcheck.backends.messages import is_about_an_unknown_op
 from onnxcheck.backends.pair import Pair
 from onnxcheck.findings import Finding, Note, OutputError, Report
@@ -17,7 +19,8 @@ def model_report(
     ledger: Ledger, findings: list[Finding], pair: Pair, samples: Sequence[Sample], ran: int, started: float
 ) -> Report:
     """Returns the report of `check` or `compare`, which the job completes. `ran` of the samples count."""
-    decision = ledger.decide(findings)
+    decision, steps = ledger.decide(findings), dict(enumerate(sample.step for sample in samples))
+    findings = [x if x.gate else replace(x, step=steps.get(x.sample)) for x in findings]
     return Report(
         verdict=decision.verdict,
         next_steps=decision.next_steps,
@@ -92,6 +95,8 @@ def advice(sample: Sample | None, error: str) -> str:
     """Returns what to append to a runtime's refusal of a model, or of a sample."""
     if is_about_an_unknown_op(error):
         return ". Give its Python kernel with --plugin, or its library with --custom-ops"
+    if sample and sample.step:
+        return f" (step {sample.step})"
     if sample and sample.generated:
         return (
             f". These inputs were generated: {'; '.join(sample.generated)}. Give real ones with --inputs, "

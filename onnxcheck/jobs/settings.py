@@ -4,9 +4,9 @@ import importlib
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnxcheck import defaults
@@ -14,7 +14,9 @@ from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
 from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath, protect
+from onnxcheck.jobs.gates import Gates
 
+_MOST_STEPS = 100_000
 _LONGEST = 10**6  # seconds; sockets take no timeout much beyond this
 
 #: Called with the stage, the steps done and the steps in all (0 if that is not known).
@@ -36,6 +38,10 @@ class Settings:
     search: bool = False
     search_budget: float = defaults.SEARCH_BUDGET
     accumulated_errors: bool = False
+    generate: int | None = None
+    prompt: str | None = None
+    feedback: Mapping[str, str] = field(default_factory=dict)
+    gates: Gates = field(default_factory=Gates)
     progress: Progress | None = None
 
     def __post_init__(self) -> None:
@@ -49,6 +55,12 @@ class Settings:
                 raise InputError(f"--{option} {number}: must be a finite number, 0 or more")
         if not 0 < self.timeout <= _LONGEST:
             raise InputError(f"--timeout {self.timeout}: must be above 0 and at most {_LONGEST} seconds")
+        if self.generate is not None and not (
+            isinstance(self.generate, int) and 0 < self.generate <= _MOST_STEPS
+        ):
+            raise InputError(f"--generate {self.generate}: must be a whole number from 1 to {_MOST_STEPS:,}")
+        if self.feedback and self.prompt is not None:
+            raise InputError("--prompt is for a language model, whose cache needs no --feedback")
         protect(self.libraries)
         for library in self.libraries:
             if not Path(library).is_file():
@@ -60,6 +72,19 @@ class Settings:
     def libraries(self) -> list[str]:
         """The absolute paths of the custom-op libraries."""
         return [str(Path(library).absolute()) for library in listed(self.custom_ops)]
+
+    def with_default_search(self, search: bool | None, inputs: object) -> "Settings":
+        """Returns settings that search if `search` says so, or else if the user has not said what to run."""
+        is_told = inputs or self.generate or self.feedback or self.prompt is not None
+        return replace(self, search=not is_told if search is None else search)
+
+    def step_options(self) -> list[str]:
+        """Returns the words of a command that runs the same steps from given inputs, with the same gates."""
+        words = [] if self.generate is None else ["--generate", str(self.generate)]
+        words += [
+            word for output, name in self.feedback.items() for word in ("--feedback", f"{output}={name}")
+        ]
+        return words + self.gates.as_options()
 
     def tell(self, stage: str, done: int = 0, total: int = 0) -> None:
         """Reports progress, if anyone listens."""

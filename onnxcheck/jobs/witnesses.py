@@ -36,7 +36,8 @@ def add_witnesses(
     for number, finding in enumerate(report.findings):
         sample = samples[finding.sample]
         if not settings.anonymize:
-            report.findings[number] = _completed(finding, sample, Path(settings.reproducers), command)
+            words = [*command, *settings.step_options()] if finding.gate else command
+            report.findings[number] = _completed(finding, sample, Path(settings.reproducers), words)
         elif sample.generated and finding.reproducer:
             report.findings[number] = replace(finding, remarks=[*finding.remarks, _WITHHELD])
 

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from onnxcheck.graph.traced import CACHE
 from onnxcheck.numerics.dtypes import Array
+from onnxcheck.pytorch.caches import as_cache
 from onnxcheck.pytorch.tensors import tensors_in, to_array, to_tensor
 
 
@@ -20,6 +22,7 @@ class Example:
         held = [*module.parameters(), *module.buffers()]
         self._device = held[0].device if held else torch.device("cpu")
         self._float = next((x.dtype for x in held if x.is_floating_point()), None)
+        self._is_of_transformers = any(x.__module__.startswith("transformers.") for x in type(module).__mro__)
         #: The names of the parameters of `forward`, and whether it takes others too.
         self.parameters, self.takes_any_keyword = _parameters(module)
         self._positional = [
@@ -58,7 +61,11 @@ class Example:
         """Returns arguments with these leaves, which the module may change. An unknown name is a new keyword."""
         in_place_of = {id(self._tensors[name]): x for name, x in leaves.items() if name in self._tensors}
         arguments = copy.deepcopy(self._arguments, in_place_of)
-        for name in leaves.keys() - self._tensors.keys():
+        new = [name for name in leaves if name not in self._tensors]
+        if cached := {name: leaves[name] for name in new if name.startswith(f"{CACHE}.")}:
+            arguments[CACHE] = as_cache(cached, for_transformers=self._is_of_transformers)
+            arguments |= {"use_cache": True} if "use_cache" in self.parameters else {}
+        for name in (name for name in new if name not in cached):
             given = arguments.get(name)
             arguments[name] = leaves[name] if given is None else type(given)(leaves[name].item())
         return [arguments.pop(name) for name in self._positional], arguments

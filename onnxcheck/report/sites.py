@@ -31,9 +31,10 @@ def ranking(report: Report, verbose: bool) -> Iterator[str]:
 
 def remedy(found: Remedy, verbose: bool) -> tuple[str, str]:
     """A sentence, and the list to paste."""
+    figures = "".join(f", {name} {value:.4g}" for name, value in found.figures.items())
     sentence = (
         f"with {words.count(len(found.nodes), 'node')} kept in float, the relative error was "
-        f"{found.relative_error:.2g}. They hold {100 * found.weight_share:.3g}% of the weights. "
+        f"{found.relative_error:.2g}{figures}. They hold {100 * found.weight_share:.3g}% of the weights. "
         "For nodes_to_exclude or node_block_list:"
     )
     short = verbose or len(found.nodes) <= _MOST_NAMES

@@ -87,6 +87,8 @@ def _summary(report: Report, verbose: bool) -> Iterator[Text]:
         )
     if error := words.end_to_end(report):
         yield line("end to end: ", "bold", error)
+    for label, text in words.figures(report):
+        yield line(f"{label}: ", "bold", text)
     hint = (
         " (--verbose lists them)" if not verbose and any(x.status in words.GAPS for x in report.nodes) else ""
     )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
-from onnxcheck.findings import CaseStatus, Finding, Report, SearchResult
+from onnxcheck.findings import CaseStatus, Finding, Generation, Report, SearchResult
 
 _EFFECTS = {
     "value": "wrong values",
@@ -15,6 +15,7 @@ _EFFECTS = {
     "crash": "a crash",
     "timeout": "a hang",
 }
+_SHOWN_TEXT = 300  # characters
 GAPS = {
     "fallback": "ran on another provider",
     "unsupported": "not supported",
@@ -47,12 +48,14 @@ def span(names: Sequence[str]) -> str:
 
 
 def label(finding: Finding) -> str:
-    return f"error[{finding.kind if finding.max_error is None else 'max-error'}]"
+    return f"error[{'gate' if finding.gate else finding.kind if finding.max_error is None else 'max-error'}]"
 
 
 def headline(finding: Finding) -> str:
     if finding.max_error is not None:
         return f"the conversion misses --max-error {finding.max_error:g}"
+    if finding.gate:
+        return f"the outputs miss {finding.gate}"
     ops = finding.op_types
     if finding.module_class and not finding.optimizers:
         return f"{_EFFECTS[finding.kind]} in {module_name(finding.module or '')} ({finding.module_class})"
@@ -97,7 +100,9 @@ def evidence(finding: Finding, report: Report) -> list[tuple[str, str]]:
     if finding.cause:
         rows.append(("cause", finding.cause))
     begun = max(report.samples, finding.sample + 1)  # an interrupt can cut the finding's own sample short
-    if begun > 1:
+    if finding.step is not None:
+        rows.append(("step", str(finding.step)))
+    elif begun > 1 and not finding.gate:
         rows.append(("sample", f"{finding.sample + 1} of {begun}"))
     return rows
 
@@ -133,7 +138,8 @@ def coverage(report: Report) -> str:
         parts = (f"{counts[status]:,} {status}" for status in get_args(CaseStatus) if counts[status])
         return f"{count(counts.total(), 'case')}: {', '.join(parts)}".removesuffix(": ")
     statuses = Counter(node.status for node in report.nodes if node.status != "constant")
-    samples = f" on {count(report.samples, 'sample')}" if report.samples > 1 else ""
+    is_steps = report.generation and report.generation.steps == report.samples
+    samples = f" on {count(report.samples, 'step' if is_steps else 'sample')}" if report.samples > 1 else ""
     return f"{statuses['pass'] + statuses['fail']:,} of {count(statuses.total(), 'node')} checked{samples}"
 
 
@@ -169,3 +175,46 @@ def end_to_end(report: Report) -> str:
         parts.append(f"{100 * share:.3g}% of the elements of {output} differ")
     text = "; ".join(parts) or ("every output is identical" if errors else "")
     return f"{text}, before the search" if text and report.search and report.search.judged else text
+
+
+def figures(report: Report) -> list[tuple[str, str]]:
+    """What the sides' difference means for tokens, classes and embeddings."""
+    rows = _generation(report.generation) if report.generation else []
+    scores = [x for x in report.end_to_end if x.top1_agreement is not None]
+    if worst := min(scores, key=lambda x: x.top1_agreement or 0, default=None):
+        shares = f"top-1 {_percent(worst.top1_agreement)}, top-5 {_percent(worst.top5_agreement)}"
+        rows.append(("agreement", f"{shares} in {worst.output}"))
+    vectors = [x for x in report.end_to_end if x.min_cosine is not None]
+    if worst := min(vectors, key=lambda x: x.min_cosine or 0, default=None):
+        rows.append(("lowest cosine", f"{worst.min_cosine:.6f} in {worst.output}"))
+    return rows
+
+
+def _generation(found: Generation) -> list[tuple[str, str]]:
+    steps = count(found.steps, "step")
+    if found.top1_agreement is None:
+        error = "is not finite" if found.relative_error is None else f"reaches {found.relative_error:.2g}"
+        return [("generation", f"over {steps}, each side on its own state, the relative error {error}")]
+    kl = "infinite" if found.kl is None else f"{found.kl:.2g} nats"
+    parting = (
+        ""
+        if found.first_divergence is None
+        else f"; the tokens first differ at step {found.first_divergence}"
+    )
+    rows = [
+        ("generation", f"over {steps}, top-1 agreement {_percent(found.top1_agreement)}, KL {kl}{parting}")
+    ]
+    if found.text is not None:
+        rows.append(("text", ("..." if found.text[:-_SHOWN_TEXT] else "") + repr(found.text[-_SHOWN_TEXT:])))
+    if found.reference_token is not None:
+        rows.append(
+            (
+                "then",
+                f"{found.reference_token!r} on the reference, {found.candidate_token!r} on the candidate",
+            )
+        )
+    return rows
+
+
+def _percent(share: float | None) -> str:
+    return f"{100 * (share or 0):.4g}%"

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
+from onnxcheck.inputs.decoder import signature_of
 from onnxcheck.inputs.generate import generate
 from onnxcheck.inputs.needs import Need, find_need
 from onnxcheck.inputs.rehearsal import Fact, Outcome, Rehearsal
 from onnxcheck.inputs.samples import sequence_length
-from onnxcheck.inputs.signature import Input, Shape, read_signature
+from onnxcheck.inputs.signature import Input, Shape
 from onnxcheck.inputs.sizes import Slot, total_length
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
 from onnxcheck.search.flow import sizing_inputs
@@ -71,7 +72,7 @@ class InputSpace:
         self, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, object], seed: int
     ) -> None:
         self.rng = np.random.default_rng([seed, _SEARCH_STREAM])
-        self.model, self.signature = model, read_signature(model.graph)
+        self.model, self.signature = model, signature_of(model.graph)
         self._pinned_dims, self._pinned_inputs = set(dims), set(shapes)
         self.refused_for_memory = False  # whether a trial would have been too large
 

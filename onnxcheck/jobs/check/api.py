@@ -16,6 +16,7 @@ from onnxcheck import defaults
 from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath, claiming
 from onnxcheck.findings import Report
+from onnxcheck.jobs.gates import Gates
 from onnxcheck.jobs.settings import Progress, Settings, listed
 
 if TYPE_CHECKING:
@@ -43,6 +44,14 @@ def check(
     seed: int = 0,
     search: bool | None = None,
     search_budget: float = defaults.SEARCH_BUDGET,
+    generate: int | None = None,
+    prompt: str | None = None,
+    feedback: Mapping[str, str] | None = None,
+    min_top1: float | None = None,
+    min_top5: float | None = None,
+    min_cosine: float | None = None,
+    max_kl: float | None = None,
+    min_same_steps: int | None = None,
     regions: str = "auto",
     nodes: Sequence[str] = (),
     ops: Sequence[str] = (),
@@ -71,12 +80,15 @@ def check(
         custom_ops=custom_ops,
         reproducers=reproducers,
         anonymize=anonymize,
-        search=not inputs if search is None else search,
+        generate=generate,
+        prompt=prompt,
+        feedback=feedback or {},
+        gates=Gates(min_top1, min_top5, min_cosine, max_kl, min_same_steps),
         search_budget=search_budget,
         shrink_budget=shrink_budget,
         accumulated_errors=accumulated_errors,
         progress=progress,
-    )
+    ).with_default_search(search, inputs)
     with settings.workers(reference, candidate) as workers:
         if regions == "auto" and isinstance(model, str | PathLike) and Path(model).suffix == ".onnx":
             workers[1].optimize_ahead(Path(model).absolute())
@@ -85,17 +97,25 @@ def check(
         from onnxcheck.jobs.check.misdeclared import report_on_misdeclared
         from onnxcheck.jobs.check.plan import load_plain, make_plan
         from onnxcheck.jobs.check.runner import CheckRunner
+        from onnxcheck.jobs.steps.plan import Planner
         from onnxcheck.jobs.witnesses import add_witnesses
         from onnxcheck.rewriter.divide import NodeSelection
         from onnxcheck.search.space import InputSpace
 
         pair = Pair(*workers)
         loaded = load_plain(model, settings)
-        samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
+        steps = Planner(loaded.model, inputs, dims or {}, shapes or {}, seed, settings, [model]).plan()
+        samples = (
+            steps.starts()
+            if steps
+            else gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
+        )
         plan = make_plan(loaded, pair.candidate, regions, NodeSelection(listed(nodes), listed(ops)))
-        space = InputSpace(loaded.model, dims or {}, shapes or {}, seed)
+        space = InputSpace(
+            loaded.model, dims or {}, {**(shapes or {}), **(steps.pinned() if steps else {})}, seed
+        )
         try:
-            return CheckRunner(loaded, plan, pair, settings).run(samples, space, started)
+            return CheckRunner(loaded, plan, pair, settings, steps).run(samples, space, started)
         except InputError:
             if report := report_on_misdeclared(loaded, pair, samples, started):
                 add_witnesses(report, samples, settings)
@@ -165,6 +185,7 @@ def run(
     from onnxcheck.inputs.samples import gather_samples
     from onnxcheck.jobs.check.plan import stored_plan
     from onnxcheck.jobs.check.runner import CheckRunner
+    from onnxcheck.jobs.steps.plan import Planner
     from onnxcheck.search.space import InputSpace
 
     started = time.monotonic()
@@ -181,7 +202,13 @@ def run(
         settings, atol=manifest.atol, rtol=manifest.rtol, fail_fast=fail_fast or manifest.fail_fast
     )
     with settings.workers(reference or manifest.reference, candidate or manifest.candidate) as workers:
-        samples = gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
+        # Each sample has one result, so a decoder reads only its prompt.
+        steps = Planner(loaded.model, inputs, dims or {}, shapes or {}, seed, settings, []).plan()
+        samples = (
+            steps.starts()
+            if steps
+            else gather_samples(loaded.model, inputs, dims=dims, shapes=shapes, seed=seed)
+        )
         runner = CheckRunner(loaded, stored.plan, Pair(*workers), settings)
         report = runner.run(samples, InputSpace(loaded.model, {}, {}, seed), started)
     report.job = "run"

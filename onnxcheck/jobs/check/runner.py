@@ -1,5 +1,7 @@
 """Takes one `check` through its stages, from a plan to the report.
 
+A model with state first runs its loop, whose steps are then the samples (`jobs/steps`).
+
 1. Every sample goes through the regions (`regions`).
 2. If asked for, the errors that add up along the graph are measured (`accumulation`).
 3. Every sample goes through the uncut model (`whole_model`). That needs the regions' results, to know what
@@ -18,6 +20,7 @@ from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.findings import Finding, Note, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Plan, Step
+from onnxcheck.graph.save import weight_bytes
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.check.accumulation import accumulated_errors
 from onnxcheck.jobs.check.host import Host, HostError
@@ -32,7 +35,10 @@ from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import advice, model_report
+from onnxcheck.jobs.scoreboard import Scoreboard
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.steps.plan import StepPlan
+from onnxcheck.jobs.steps.sides import stepping
 from onnxcheck.jobs.witnesses import add_witnesses
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.races import RaceSearch
@@ -46,7 +52,10 @@ from onnxcheck.search.space import InputSpace
 class CheckRunner:
     """One `check` of one model. After `run`, `runs` has what each sample gave."""
 
-    def __init__(self, loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> None:
+    def __init__(
+        self, loaded: Loaded, plan: Plan, pair: Pair, settings: Settings, steps: StepPlan | None = None
+    ) -> None:
+        self._board = Scoreboard(loaded.model.graph.outputs, None, steps, settings)
         self._loaded, self._plan, self._pair, self._settings = loaded, plan, pair, settings
         self._host = open_host(loaded, plan, pair, settings)
         self._policy = Policy.of(pair, settings.atol, settings.rtol)
@@ -60,6 +69,17 @@ class CheckRunner:
 
     def run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
+        if self._board.steps is None:
+            return self._run(samples, space, started)
+        sides, size = (self._pair.reference, self._pair.candidate), weight_bytes(self._loaded.model)
+        with self._board.steps as steps:
+            with stepping(self._loaded, sides[0]) as reference, stepping(self._loaded, sides[1]) as candidate:
+                steps.run(reference, candidate, self._pair)
+            for worker in sides:
+                worker.hold(size)
+            return self._run(steps.samples, space, started)
+
+    def _run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         self._note_backends()
         coverage = Coverage([self._loaded], space)
         search = CheckSearch(self._loaded, self._host, self._checker, samples, coverage, self._settings)
@@ -70,7 +90,7 @@ class CheckRunner:
                 self._check_range_coders()
                 search.go_on()
             record_hosted_nodes(self._plan, self._ledger, self._whole.fallback)
-            findings = self._explain()
+            findings = [*self._explain(), *self._board.judge(self._ledger)]
         except KeyboardInterrupt:
             self._ledger.leave_out(INTERRUPTED)
             finished = sum(run.outputs is not None for run in self.runs)
@@ -97,17 +117,17 @@ class CheckRunner:
             return values
 
         for number, sample in enumerate(samples):
-            run = SampleRun(number, sample)
+            run = SampleRun(number, sample, self._board.steps.store if self._board.steps else None)
             self.runs.append(run)
             try:
                 self._checker.visit_feeds(run, self._plan.model)
-                run.outputs = self._host.run(sample.feeds, visit, self._pair.interrupt)
+                run.outputs = outputs = self._host.run(sample.feeds, visit, self._pair.interrupt)
             except (Stop, Refused, HostError) as error:
                 if not self._suspects:
                     raise InputError(f"{self._loaded.label}: {error}{advice(sample, str(error))}") from error
                 self._ledger.leave_out(Gap(f"the rest of the model: {error}"))
                 return False
-            self._non_finite.look_at_model(sample.feeds, run.outputs)
+            self._non_finite.look_at_model(sample.feeds, outputs)
         return True
 
     def _accumulate(self) -> None:
@@ -130,6 +150,7 @@ class CheckRunner:
             self._settings,
             known,
             self._races.order_matters,
+            self._board.add_sample,
         )
         self._whole = stage.run(self.runs)
         for suspect in self._whole.suspects:
@@ -190,6 +211,7 @@ class CheckRunner:
         report = model_report(self._ledger, findings, self._pair, samples, ran, started)
         report.model = self._loaded.label
         report.end_to_end = self._whole.end_to_end.results()
+        self._board.complete(report)
         return report
 
 

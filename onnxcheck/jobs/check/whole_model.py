@@ -1,6 +1,6 @@
 """Runs the model uncut on the candidate and has that run judged, since cutting it can lose a fault."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -27,6 +27,7 @@ from onnxcheck.judge.verdict import Gap
 from onnxcheck.judge.visibility import differ_visibly
 from onnxcheck.judge.whole_model import (
     Parts,
+    Values,
     WholeRun,
     are_within_rounding,
     gap_left_by,
@@ -60,6 +61,7 @@ class WholeModelStage:
     settings: Settings
     known: Sequence[Suspect]
     order_matters: bool = False  # see `RaceSearch`
+    on_outputs: Callable[[Values, Values, Values], None] | None = None  # takes both sides', and the inputs
 
     def run(self, runs: Sequence[SampleRun]) -> WholeModelResult:
         """Runs each sample, up to the first that does not pass."""
@@ -161,6 +163,9 @@ class WholeModelStage:
         actual = dict(zip(model.output_names, outcome.values, strict=True))
         for name, right in expected.items():
             result.end_to_end.add(name, distance(right, actual[name]), as_share=is_exact(right))
+
+        if self.on_outputs:
+            self.on_outputs(expected, actual, job.feeds)
 
         replayer = Replayer(self.host, self.pair, run)
         accepted = [gap for gaps in run.differences.values() for gap in gaps]

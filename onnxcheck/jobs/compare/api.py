@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from onnxcheck import defaults
@@ -13,6 +12,7 @@ from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath
 from onnxcheck.findings import Report
 from onnxcheck.jobs.compare.export.source import is_module, open_module
+from onnxcheck.jobs.gates import Gates
 from onnxcheck.jobs.settings import Progress, Settings, listed
 
 if TYPE_CHECKING:
@@ -32,6 +32,14 @@ def compare(
     seed: int = 0,
     search: bool | None = None,
     search_budget: float = defaults.SEARCH_BUDGET,
+    generate: int | None = None,
+    prompt: str | None = None,
+    feedback: Mapping[str, str] | None = None,
+    min_top1: float | None = None,
+    min_top5: float | None = None,
+    min_cosine: float | None = None,
+    max_kl: float | None = None,
+    min_same_steps: int | None = None,
     names: Mapping[str, str] | None = None,
     outputs: Sequence[str] = (),
     mask: str | None = None,
@@ -62,7 +70,10 @@ def compare(
         timeout=timeout,
         custom_ops=custom_ops,
         reproducers=reproducers,
-        search=bool(search),
+        generate=generate,
+        prompt=prompt,
+        feedback=feedback or {},
+        gates=Gates(min_top1, min_top5, min_cosine, max_kl, min_same_steps),
         search_budget=search_budget,
         progress=progress,
     )
@@ -70,7 +81,7 @@ def compare(
     with settings.workers(reference, candidate) as workers:
         settings.tell("loading")
         module, inputs = open_module(original, inputs) if is_export else (None, inputs)
-        settings = replace(settings, search=not inputs) if search is None else settings
+        settings = settings.with_default_search(search, inputs)
 
         from onnxcheck.align.signature import Signature
         from onnxcheck.backends.pair import Pair
@@ -82,6 +93,7 @@ def compare(
         from onnxcheck.jobs.compare.goal import Goal
         from onnxcheck.jobs.compare.original import OnnxOriginal
         from onnxcheck.jobs.compare.runner import CompareRunner
+        from onnxcheck.jobs.steps.plan import Planner
         from onnxcheck.jobs.witnesses import add_witnesses
         from onnxcheck.search.space import InputSpace
 
@@ -94,18 +106,28 @@ def compare(
         infer(before.model)
         graph = before.model.graph
         goal = Goal.of(graph, listed(outputs), mask, max_error)
+        planner = Planner(
+            before.model, inputs, dims or {}, shapes or {}, seed, settings, [original, converted]
+        )
         try:
             after = load_converted(converted, before)
             signature = Signature(graph, after.model.graph, names or {})
             require_an_output(signature, goal)
         except InvalidModel as invalid:
-            samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
+            steps = planner.plan()
+            samples = (
+                steps.starts()
+                if steps
+                else gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
+            )
             report = report_on_invalid(before, label_of(converted), invalid, Pair(*workers), samples, started)
             add_witnesses(report, samples, settings, goal.as_options(graph))
             return report
         pinned_dims = {**signature.fixed_dims(), **(dims or {})}
         pinned_shapes = {**signature.fixed_shapes(), **(shapes or {})}
-        if inputs:
+        if steps := planner.plan():
+            samples, pinned_shapes = steps.starts(), {**pinned_shapes, **steps.pinned()}
+        elif inputs:
             samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)
         else:  # generated inputs must suit both models
             slots = signature.fixed_slots()
@@ -113,6 +135,6 @@ def compare(
                 before.model, dims=pinned_dims, shapes=pinned_shapes, slots=slots, seed=seed
             )
         runner = CompareRunner(
-            OnnxOriginal(before, workers[0]), after, signature, goal, Pair(*workers), settings
+            OnnxOriginal(before, workers[0]), after, signature, goal, Pair(*workers), settings, steps
         )
         return runner.run(samples, InputSpace(before.model, pinned_dims, pinned_shapes, seed), started)

@@ -1,13 +1,17 @@
 """Holds what one `compare` sets against each other, for the stages that each take it through a sample."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from onnxcheck.align.pairing import Pairing
-from onnxcheck.align.signature import Signature
+from onnxcheck.align.signature import Rejected, Signature
 from onnxcheck.align.store import Store
+from onnxcheck.align.twins import retyped_twin
+from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.pair import Pair
 from onnxcheck.graph.load import Loaded
+from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.original import Original
@@ -15,9 +19,11 @@ from onnxcheck.jobs.compare.sample import AlignedSample, Aligner
 from onnxcheck.jobs.compare.sites import JudgedSite
 from onnxcheck.jobs.compare.whole_model import WholeModelStage
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.steps.sides import Stepper, stepping
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.sites.site import SiteJudge
+from onnxcheck.search.space import Feeds
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,29 @@ class Comparison:
             self.original, self.converted, self.signature, self.pair, store, judge.same_function, pairing
         )
         return aligner.align(sample, self.goal), judge
+
+    @contextmanager
+    def stepping_converted(self) -> Iterator[Stepper]:
+        """Yields the converted model on the candidate, with the original's names and types."""
+
+        def step(feeds: Feeds) -> Feeds | Failure:
+            try:
+                views = self.signature.views(feeds)
+            except Rejected as rejected:
+                return Failure("error", str(rejected))
+            got = run(
+                {name_of(self.signature.inputs[name]): x.encode(feeds[name]) for name, x in views.items()}
+            )
+            if isinstance(got, Failure):
+                return got
+            originals = {name_of(value): value for value in self.signature.original.outputs}
+            return {
+                name: retyped_twin(originals[name], value).view.decode(got[name_of(value)])
+                for name, value in self.signature.outputs.items()
+            }
+
+        with stepping(self.converted, self.pair.candidate) as run:
+            yield step
 
     def whole_models(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> WholeModelStage:
         """Returns the stage that runs both models uncut on a sample."""

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +28,7 @@ from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.uncut import UncutSample
 from onnxcheck.jobs.results import advice
+from onnxcheck.jobs.steps.sides import Stepper, stepping
 from onnxcheck.numerics.distance import distance
 from onnxcheck.numerics.dtypes import is_float, is_float_tensor
 from onnxcheck.search.scout import Side
@@ -67,6 +68,10 @@ class Original(ABC):
     @abstractmethod
     def as_side(self) -> Side:
         """Returns what a search runs."""
+
+    @abstractmethod
+    def stepping(self) -> AbstractContextManager[Stepper]:
+        """Returns what runs the steps of a loop."""
 
 
 class OnnxOriginal(Original):
@@ -128,6 +133,10 @@ class OnnxOriginal(Original):
     def as_side(self) -> Side:
         """Returns the model on the reference."""
         return Side(self.loaded, self._reference)
+
+    def stepping(self) -> AbstractContextManager[Stepper]:
+        """Returns the model on the reference, in one session."""
+        return stepping(self.loaded, self._reference)
 
 
 def output_gap(right: Value, converted: Trace, value: ir.Value) -> float:

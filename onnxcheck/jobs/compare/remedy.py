@@ -1,6 +1,5 @@
 """Finds a remedy: few nodes that, kept in float, bring a conversion within its error budget."""
 
-import math
 import re
 from bisect import bisect_left
 from collections import defaultdict
@@ -33,7 +32,7 @@ class Hybrid:
 
     def __init__(self, aligned: AlignedSample) -> None:
         self._alignment = alignment = aligned.alignment
-        self._meter = aligned.meter
+        self.meter = aligned.meter
         self._outputs = {name: aligned.outputs[name].value for name in aligned.meter.right}
         loops = alignment.converted.graph.loops
         self.sites = {value: site for value, site in alignment.sites.items() if value.producer() not in loops}
@@ -48,12 +47,12 @@ class Hybrid:
             for value in site.converted.inputs:
                 self.readers[value].append(site)
 
-    def error(self, kept: Collection[Names]) -> float:
-        """Returns the error of the worst output when these sites are the original's."""
+    def outputs(self, kept: Collection[Names]) -> dict[str, Value]:
+        """Returns the outputs when these sites are the original's. There are none if a site then fails."""
         try:
-            return self._meter.error(self._run(kept))
+            return self._run(kept)
         except ValueError:  # a tensor changed its shape, and no longer fits its layout
-            return math.inf
+            return {}
 
     def weight_share(self, kept: Collection[Names]) -> float:
         """Returns the share of the original's weights that these sites hold."""
@@ -127,45 +126,41 @@ def _names_before_narrowing(site: Site) -> Names:
     )
 
 
-def find_remedy(
-    hybrids: Sequence[Hybrid], impacts: Mapping[Names, float], budget: float, tell: Callable[[], None]
-) -> Remedy | None:
-    """Keeps sites by falling impact until the budget is met, then drops those that turn out not to matter."""
-    ranked = _ranked(hybrids, impacts)
+def find_kept(
+    hybrids: Sequence[Hybrid],
+    impacts: Mapping[Names, float],
+    shortfall: Callable[[tuple[Names, ...], float], float],
+) -> tuple[Names, ...] | None:
+    """Keeps sites by falling impact until the limits are met, then drops those that turn out not to matter.
 
-    @cache
-    def error(kept: tuple[Names, ...], limit: float) -> float:
-        tell()
-        worst = 0.0
-        for hybrid in hybrids:
-            worst = max(worst, hybrid.error(set(kept)))
-            if worst > limit:
-                break
-        return worst
-
-    for limit in (thresholds.REMEDY_HEADROOM * budget, budget):
-        count = bisect_left(range(len(ranked) + 1), True, 1, key=lambda n: error(ranked[:n], limit) <= limit)
+    `shortfall` is the loss with some sites kept, over what is allowed. It may stop once that exceeds its limit.
+    """
+    ranked, shortfall = _ranked(hybrids, impacts), cache(shortfall)
+    for limit in (thresholds.REMEDY_HEADROOM, 1):
+        count = bisect_left(
+            range(len(ranked) + 1), True, 1, key=lambda n: shortfall(ranked[:n], limit) <= limit
+        )
         if count > len(ranked):
             continue
         kept = ranked[:count]
         for site in kept[-2::-1][: thresholds.REMEDY_MAX_REMOVALS]:
             fewer = tuple(each for each in kept if each != site)
-            if error(fewer, limit) <= limit:
+            if shortfall(fewer, limit) <= limit:
                 kept = fewer
-        nodes = list(dict.fromkeys(name for site in kept for name in site))
-        return Remedy(
-            nodes=nodes, relative_error=error(kept, limit), weight_share=hybrids[0].weight_share(kept)
-        )
+        return kept
     return None
 
 
-def vetted(remedy: Remedy | None, hybrid: Hybrid, known: Set[str]) -> tuple[Remedy | None, str]:
-    """Returns the remedy if a converter can follow it, and a caveat. `known` are the nodes' own names."""
+def vetted(remedy: Remedy | None, hybrid: Hybrid, known: Set[str], goal: str) -> tuple[Remedy | None, str]:
+    """Returns the remedy if a converter can follow it, and a caveat.
+
+    `known` are the nodes' own names, and `goal` the options that it should meet.
+    """
     if remedy is None:
-        return None, "keeping nodes in float does not meet --max-error"
+        return None, f"keeping nodes in float does not meet {goal}"
     if any(known.isdisjoint((name, name.removesuffix("_MatMul"))) for name in remedy.nodes):
         return None, (
-            "keeping nodes in float would meet --max-error, but a converter finds nodes by name, and these "
+            f"keeping nodes in float would meet {goal}, but a converter finds nodes by name, and these "
             "have none: name the original's nodes, inline its functions, and convert it again"
         )
     if any(site.narrowed and not site.narrowed.is_quantized for site in hybrid.sites.values()):

@@ -97,7 +97,11 @@ class SiteResults:
         """Takes a fault of one output. With no nodes, the one that makes the output stands for it."""
         nodes = finding.nodes or self._producer_of(output)
         finding = replace(finding, nodes=nodes, places=[nodes], op_types=self._op_types(nodes))
-        self._findings["output", output, finding.kind] = finding
+        self._findings["output", output, finding.kind, finding.gate] = finding
+
+    def blamed(self) -> set[str]:
+        """Returns the nodes of all findings."""
+        return {name for finding in self.findings() for name in finding.nodes}
 
     def has_findings(self) -> bool:
         """Tells whether there is a finding that no later sample can take back."""

@@ -6,18 +6,24 @@ For each sample:
 2. Each site is judged, and its impact on the outputs is measured (`sites`).
 3. Both models run uncut, and the converted one is judged unless a site has failed (`whole_model`).
 
+The steps of a loop are samples too (`jobs/steps`), and most of them take a shorter way (`later_steps`).
+
 After the last sample, a search may add more (`searched`). Then the end-to-end error is held to
---max-error (`accuracy`), and a remedy is looked for (`budget`).
+--max-error (`accuracy`) and the figures to their gates, and a remedy is looked for (`budget`).
 """
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from onnxcheck.align.signature import Rejected, Signature
+from onnxcheck.align.stencil import Stencil
 from onnxcheck.align.store import Store
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import Interrupted
 from onnxcheck.findings import Note, Remedy, Report
 from onnxcheck.graph.load import Loaded
+from onnxcheck.graph.save import weight_bytes
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.accuracy import Accuracy
 from onnxcheck.jobs.compare.broken import one_breakdown
@@ -25,6 +31,7 @@ from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.comparison import Comparison
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.interface import interface_notes, lacking_outputs, refuse_wrong_guess, rejection
+from onnxcheck.jobs.compare.later_steps import LaterSteps
 from onnxcheck.jobs.compare.original import Original
 from onnxcheck.jobs.compare.reproducers import Reproducers
 from onnxcheck.jobs.compare.results import SiteResults
@@ -34,11 +41,14 @@ from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import model_report
+from onnxcheck.jobs.scoreboard import Scoreboard
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.steps.plan import StepPlan
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.search.space import InputSpace
+from onnxcheck.search.trial import Trial
 
 
 class CompareRunner:
@@ -52,6 +62,7 @@ class CompareRunner:
         goal: Goal,
         pair: Pair,
         settings: Settings,
+        steps: StepPlan | None = None,
     ) -> None:
         self._original, self._converted, self._signature = original.loaded, converted, signature
         self._goal, self._pair, self._settings = goal, pair, settings
@@ -60,12 +71,29 @@ class CompareRunner:
         self._ledger = Ledger(original.loaded)
         self._results = self._new_results(self._ledger)
         self._accuracy = Accuracy(goal.max_error)
-        self._budget = None if goal.max_error is None else Budget(goal.max_error)
+        outputs = [value for value in original.loaded.model.graph.outputs if value.name in goal.outputs]
+        self._board = Scoreboard(outputs, goal.mask, steps, settings)
+        has_limits = goal.max_error is not None or settings.gates
+        self._budget = Budget(self._comparison, self._board) if has_limits else None
+        self._later: LaterSteps | None = None
         self._remedy: Remedy | None = None
         self._finished = 0  # samples
 
     def run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
+        if self._board.steps is None:
+            return self._run(samples, space, started)
+        with self._board.steps as steps:
+            with (
+                self._comparison.original.stepping() as reference,
+                self._comparison.stepping_converted() as candidate,
+            ):
+                steps.run(reference, candidate, self._pair)
+            self._pair.reference.hold(weight_bytes(self._original.model))
+            self._pair.candidate.hold(weight_bytes(self._converted.model))
+            return self._run(steps.samples, space, started)
+
+    def _run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         self._check_signature()
         search = self._new_search(samples, space)
         try:
@@ -105,18 +133,34 @@ class CompareRunner:
         return self._settings.fail_fast and self._results.has_findings()
 
     def _compare_on(self, sample: Sample, number: int, search: CompareSearch) -> None:
+        is_whole = self._is_run_whole(sample, number)
+        if not is_whole and self._later and self._later.passes(sample, self._ledger, self._results.blamed()):
+            search.saw(Trial(sample.feeds))
+            return
         with Store() as store:
             try:
                 aligned, judge = self._comparison.align(sample, store)
             except Rejected as rejected:
                 self._results.add_rejection(rejection(rejected, *self._comparison.models, number))
                 return
-            judged = one_breakdown(aligned.alignment, judge_sites(aligned, self._pair, judge, self._settings))
+            judged = one_breakdown(
+                aligned.alignment, judge_sites(aligned, self._pair, judge, self._settings, ranks=is_whole)
+            )
             refuse_wrong_guess(self._signature, aligned, judged)
             self._results.add_sample(aligned.alignment, judged, number)
             search.add_sample(aligned, judged)
-            if not self._must_stop():
+            if sample.step is not None and Stencil.fits(aligned.alignment):
+                self._later = LaterSteps(aligned.alignment, judged, self._comparison.policy)
+            if is_whole and not self._must_stop():
                 self._run_whole(aligned, judged, number)
+
+    def _is_run_whole(self, sample: Sample, number: int) -> bool:
+        """Tells whether a sample is ranked and run uncut. The loop has run the later steps so, if not judged them."""
+        steps = self._board.steps
+        if steps is None or not sample.step:
+            return True
+        is_limited = self._goal.max_error is not None and bool(self._settings.feedback)
+        return is_limited or (number == steps.stands_out() and not self._results.has_findings())
 
     def _run_whole(self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int) -> None:
         self._settings.tell("the whole model")
@@ -129,8 +173,12 @@ class CompareRunner:
             self._results.add_finding(finding)
         if result.gap:
             self._ledger.leave_out(result.gap)
+        original = aligned.alignment.original
+        feeds = {name: original[value] for name, value in original.inputs.items()}
+        if result.outputs:
+            self._board.add_sample(*result.outputs, feeds)
         if self._budget and result.errors:
-            self._budget.add_sample(aligned, judged, max(result.errors.values()))
+            self._budget.add_sample(aligned, judged, max(result.errors.values()), feeds)
 
     def _check_signature(self) -> None:
         for note in interface_notes(self._signature):
@@ -144,8 +192,12 @@ class CompareRunner:
             self._results.blame(missed, missed.output)
         elif not self._results.findings() and (note := self._accuracy.note()):
             self._ledger.note(note)
-        if missed and self._budget and not self._settings.fail_fast:
-            self._remedy, caveat = self._budget.remedy(self._original.node_names, self._settings)
+        gates = self._board.judge(self._ledger)
+        for finding in gates:
+            costliest = [name for site in self._results.ranking()[:1] for name in site.nodes]
+            self._results.blame(replace(finding, nodes=costliest), self._goal.outputs[0])
+        if (missed or gates) and self._budget and not self._settings.fail_fast:
+            self._remedy, caveat = self._budget.remedy()
             if caveat:
                 self._ledger.note(Note(kind="remedy", message=caveat))
 
@@ -157,4 +209,5 @@ class CompareRunner:
         report.model, report.converted = self._original.label, self._converted.label
         report.sites, report.remedy = self._results.ranking(), self._remedy
         report.end_to_end = self._accuracy.results()
+        self._board.complete(report)
         return report

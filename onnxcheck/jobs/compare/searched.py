@@ -92,9 +92,9 @@ class CompareSearch(SearchStage):
         )
         self.run(sides, tries_scales=self._unexercised.has_differences)
         self._coverage.record_in(self._ledger)
-        self._unexercised.record_in(self._ledger, self._blamed().union(*self._harmless))
+        self._unexercised.record_in(self._ledger, self._results.blamed().union(*self._harmless))
         for nodes, change in self._harmless.items():
-            if self._blamed().isdisjoint(nodes):
+            if self._results.blamed().isdisjoint(nodes):
                 message = f"{change}, but that does not reach the outputs"
                 self._ledger.note(Note(kind="harmless", message=message), nodes)
 
@@ -111,9 +111,6 @@ class CompareSearch(SearchStage):
         if not self.has_findings() and (found := search.overflow(largest)):
             trial, tensor = found
             self._left_range(self._narrowed[tensor].type_name, trial, self._narrowed[tensor].nodes)
-
-    def _blamed(self) -> set[str]:
-        return {name for finding in self._results.findings() for name in finding.nodes}
 
     def _encode(self, feeds: Feeds) -> Feeds | None:
         signature = self._comparison.signature
@@ -164,7 +161,7 @@ class CompareSearch(SearchStage):
         aimed_at = {name for aim in met for name in aim.nodes}
         is_aimed_at = any(name in aimed_at or not self._ledger.has_run(name) for name in finding.nodes)
         opens_added_branch = any(aim.way and aim.side for aim in met)
-        return (is_aimed_at or opens_added_branch) and self._blamed().isdisjoint(finding.nodes)
+        return (is_aimed_at or opens_added_branch) and self._results.blamed().isdisjoint(finding.nodes)
 
 
 def _largest_in(site: Site) -> float | None:

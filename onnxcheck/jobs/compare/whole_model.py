@@ -62,6 +62,7 @@ class WholeModelResult:
 
     errors: dict[str, float] = field(default_factory=dict)  # of each output; empty if the model did not run
     deployed_errors: dict[str, float] = field(default_factory=dict)  # the same in a default session, if any
+    outputs: tuple[Mapping[str, Value], Mapping[str, Value]] | None = None  # of both models, if both ran
     findings: list[Finding] = field(default_factory=list)
     notes: tuple[Note, ...] = ()
     gap: Gap | None = None
@@ -136,7 +137,7 @@ class WholeModelStage:
                 for_oracle = model.as_region(model.feeds, model.recorded)
                 run = WholeRun(self.pair, job, outcome, model.output_names, for_oracle)
                 got = aligned.decoded(run.named(outcome))
-                result.errors = meter.errors(got)
+                result.errors, result.outputs = meter.errors(got), (meter.right, got)
                 if not judge:
                     return result
                 result.gap = gap_from_blank_outputs(meter.masked_all(meter.right))

@@ -154,7 +154,7 @@ def _arrangements(source: tuple[int, ...], constant: Constant) -> list[Arrange]:
     ways: list[Arrange] = [lambda array: array.reshape(target)]
     if len(source) == 2 and min(source) > 1:
         ways.append(lambda array: array.T.reshape(target))
-    is_packed = any(reader.op_type == "MatMulNBits" for reader in constant.value.consumers())
+    is_packed = any(reader.op_type in ("MatMulNBits", "MatMulBnb4") for reader in constant.value.consumers())
     return ways[::-1] if is_packed else ways
 
 

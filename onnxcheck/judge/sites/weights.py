@@ -14,8 +14,8 @@ from onnxcheck import thresholds
 from onnxcheck.align.constants import Coded
 from onnxcheck.align.narrowing import EIGHT_BIT_UNIT
 from onnxcheck.numerics.distance import l2
-from onnxcheck.numerics.dtypes import Array, is_float
-from onnxcheck.numerics.precision import format_of, unit_roundoff
+from onnxcheck.numerics.dtypes import Array
+from onnxcheck.numerics.precision import unit_roundoff
 
 STEP_NOISE = 1 / math.sqrt(12)  # the rms error of rounding to the nearest step, in steps
 _HALF_STEP = 0.5
@@ -49,7 +49,7 @@ def fault_of_codes(coded: Coded, right: Array, own_step: Array | float = 0.0) ->
     """
     if blank := _blank(coded, right):
         return blank
-    width = _code_width(coded)
+    width = coded.width
     excess = (coded.real - right) / coded.step
     errors = np.where(coded.real == right, 0, excess / width)
     # Scales are rounded too, often after the codes were chosen.
@@ -78,7 +78,7 @@ def rescaled(coded: Coded, right: Array) -> Rescaled:
 
     That is what folding a normalisation does to a weight, and so do SmoothQuant, AWQ and equalisation.
     """
-    step = np.abs(coded.step * _code_width(coded))
+    step = np.abs(coded.step * coded.width)
     lowest, highest = _at_the_ends(coded)
     weights = np.where(lowest | highest | (step == 0), 0, step**-2)
     products, squares = (_as_matrix(weights * right * each) for each in (coded.real, right))
@@ -110,7 +110,7 @@ def rescaled(coded: Coded, right: Array) -> Rescaled:
 
 def steps_of(coded: Coded) -> Array:
     """Returns the distance from each number to the next that the constant can hold."""
-    return np.asarray(np.abs(coded.step) * _code_width(coded))
+    return np.asarray(np.abs(coded.step) * coded.width)
 
 
 def _blank(coded: Coded, right: Array) -> str:
@@ -216,14 +216,6 @@ def _at_the_ends(coded: Coded) -> tuple[Array, Array]:
     codes = coded.stored.astype(np.float32)
     may_clip = coded.stored.itemsize <= 2 and codes.size >= thresholds.PATTERN_MIN_ELEMENTS
     return (codes == codes.min()) & may_clip, (codes == codes.max()) & may_clip
-
-
-def _code_width(coded: Coded) -> Array | float:
-    """Returns the distance between neighbouring codes: 1, unless they are floats of 8 bits or fewer."""
-    if not is_float(coded.stored.dtype):
-        return 1.0
-    held = format_of(coded.stored.dtype)
-    return np.asarray(2 * held.unit * np.maximum(np.abs(coded.centred), held.smallest_normal))
 
 
 def _as_matrix(array: Array) -> Array:

@@ -26,6 +26,7 @@ from onnxcheck.jobs.compare.export.runner import ExportRunner
 from onnxcheck.jobs.compare.export.stand_in import in_declared_types, stand_in
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.steps.plan import Planner
 from onnxcheck.jobs.uncut_model import UncutModel
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.numerics.distance import distance
@@ -65,19 +66,29 @@ class ExportJob:
         leaves, guessed = self._paired_inputs(file)
         example = self._example(file, leaves)
         original = self._original(file, leaves, example)
-        runner, model = ExportRunner(original, file, guessed, self.pair, self.settings), original.loaded.model
-
-        samples = []
-        if example:
-            [sample] = gather_samples(model, example, seed=self.seed)
-            samples = [replace(sample, label="the example", is_example=True)]
-        if self.inputs or self.dims or self.shapes or not samples:
-            given = gather_samples(model, self.inputs, dims=self.dims, shapes=self.shapes, seed=self.seed)
-            for sample in samples:
-                runner.rehearse(sample)
-            samples = given
-        space = ExampleSpace(model, self.dims, self.shapes, self.seed, example)
+        model = original.loaded.model
+        is_example_used = example and not (self.inputs or self.dims or self.shapes or self.settings.prompt)
+        start = example if is_example_used else self.inputs
+        steps = Planner(model, start, self.dims, self.shapes, self.seed, self.settings, [converted]).plan()
+        runner = ExportRunner(original, file, guessed, self.pair, self.settings, steps)
+        if steps:
+            samples = steps.starts()
+            runner.rehearse(samples[0])
+            steps.require_outputs(original.outputs)
+        elif is_example_used:
+            samples = [self._as_sample(model, example)]
+        else:
+            samples = gather_samples(model, self.inputs, dims=self.dims, shapes=self.shapes, seed=self.seed)
+            if example:
+                runner.rehearse(self._as_sample(model, example))
+        space = ExampleSpace(
+            model, self.dims, {**self.shapes, **(steps.pinned() if steps else {})}, self.seed, example
+        )
         return runner.run(samples, space, started)
+
+    def _as_sample(self, model: ir.Model, example: Mapping[str, Array]) -> Sample:
+        [sample] = gather_samples(model, example, seed=self.seed)
+        return replace(sample, label="the example", is_example=True)
 
     def _require_known_names(self, graph: ir.Graph) -> None:
         known = set(map(name_of, (*graph.inputs, *graph.outputs)))

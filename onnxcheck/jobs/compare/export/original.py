@@ -1,6 +1,7 @@
 """Meets what `compare` needs of an original for a PyTorch module."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.trace import Trace
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.worker import Worker
 from onnxcheck.errors import InputError, UserCodeError
 from onnxcheck.graph.load import Loaded
@@ -28,6 +30,7 @@ from onnxcheck.jobs.compare.export.outputs import pair_outputs
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.original import Original
 from onnxcheck.jobs.results import advice
+from onnxcheck.jobs.steps.sides import Stepper
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.localize.export.history import History
 from onnxcheck.search.scout import Side
@@ -111,13 +114,21 @@ class ModuleOriginal(Original):
         """Returns the module as code."""
         return Side(self.loaded, self.reference, code=self._run)
 
+    def stepping(self) -> AbstractContextManager[Stepper]:
+        """Returns the module, whose outputs the example must have paired."""
+        return nullcontext(self._step)
+
     def _run(self, feeds: Feeds) -> Feeds | None:
+        outputs = self._step(feeds)
+        return None if isinstance(outputs, Failure) else outputs
+
+    def _step(self, feeds: Feeds) -> Feeds | Failure:
         try:
             returned = self.module.run(self._as_leaves(feeds))
-        except UserCodeError:
-            return None
-        if not returned.keys() >= set(self.outputs.values()):
-            return None
+        except UserCodeError as error:
+            return Failure("error", str(error))
+        if lacking := [name for name in self.outputs.values() if name not in returned]:
+            return Failure("error", f"the module does not return {listed(lacking)}")
         return {name: returned[own] for name, own in self.outputs.items()}
 
     def _as_leaves(self, feeds: Feeds) -> dict[str, Value]:

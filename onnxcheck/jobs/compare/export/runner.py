@@ -21,6 +21,7 @@ from onnxcheck.jobs.compare.runner import CompareRunner
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.jobs.steps.plan import StepPlan
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.search.space import InputSpace
 
@@ -37,10 +38,11 @@ class ExportRunner(CompareRunner):
         guessed: Sequence[str],
         pair: Pair,
         settings: Settings,
+        steps: StepPlan | None,
     ) -> None:
         self._module, self._guessed = original, guessed
         signature = Signature(original.loaded.model.graph, converted.model.graph, {})
-        super().__init__(original, converted, signature, original.goal, pair, settings)
+        super().__init__(original, converted, signature, original.goal, pair, settings, steps)
 
     def rehearse(self, example: Sample) -> None:
         """Aligns the example without judging it, so that other inputs have its pairs and its ops to go by."""
