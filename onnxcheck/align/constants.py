@@ -1,6 +1,7 @@
 """Reads the constants of a site as the numbers that they stand for, whether stored as floats or as codes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.views import grid_of
 from onnxcheck.graph.region import Region, attribute_values
 from onnxcheck.numerics.dtypes import Array, is_float, unpack_rows
+from onnxcheck.numerics.precision import format_of
+from onnxcheck.oracle.codebooks import BNB4_LEVELS, bnb4_levels
 
 
 class _Places(NamedTuple):
@@ -27,10 +30,13 @@ _CODED_INPUTS = {
     "DequantizeLinear": _OPERANDS[:1],
     "DynamicQuantizeMatMul": (_Places(1, 2, 3),),
     "MatMulIntegerToFloat": (_Places(0, 2, 4), _Places(1, 3, 5)),
+    "QAttention": (_Places(0, 3, 6), _Places(1, 4, 7)),
+    "QEmbedLayerNormalization": tuple(_Places(at, at + 6, at + 11) for at in range(2, 7)),
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (_Places(0, None, 2), _Places(1, None, 3))),
     **dict.fromkeys(("QGemm", "QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"), _OPERANDS),
 }
 _BIAS_INPUTS = {"QGemm": 6, "QLinearConv": 8}
+_MOST_INPUTS = 18  # of the ops that are read here
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +84,14 @@ class Coded(Constant):
         """The numbers that it stands for, in float64."""
         return np.asarray(self.centred * self.step)
 
+    @property
+    def width(self) -> Array | float:
+        """The distance between neighbouring codes: 1, unless they are floats of 8 bits or fewer."""
+        if not is_float(self.stored.dtype):
+            return 1.0
+        held = format_of(self.stored.dtype)
+        return np.asarray(2 * held.unit * np.maximum(np.abs(self.centred), held.smallest_normal))
+
     @np.errstate(all="ignore")
     def holding(self, real: Array) -> Array:
         """Returns the fractional codes of these numbers."""
@@ -104,6 +118,26 @@ class Coded(Constant):
         return np.broadcast_to(np.expand_dims(wide.ravel(), _other_axes(self.axis, len(shape))), shape)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Levels(Coded):
+    """Codes that name levels of a table. The levels stand in for them."""
+
+    table: Array
+
+    @cached_property
+    def width(self) -> Array:
+        levels = np.unique(self.table)
+        gaps = np.diff(levels, prepend=levels[0], append=levels[-1])
+        return np.maximum(gaps[:-1], gaps[1:])[np.searchsorted(levels, self.stored)]
+
+
+class _Transposed(Coded):
+    """Codes that their node holds with the last two axes swapped."""
+
+    def holding(self, real: Array) -> Array:
+        return super().holding(real).mT
+
+
 class Constants(NamedTuple):
     """The constants of a region that stand for real numbers, and so not its scales, shapes and indices."""
 
@@ -118,16 +152,26 @@ def constants_of(region: Region) -> Constants:
     for node in region.nodes:
         coded |= {each.value: each for each in _coded_inputs(node)}
         parameters.update(_parameters(node))
-    others = [value for value in region.constants if value not in coded and value not in parameters]
+    read = parameters.union(map(_unshaped, coded))
+    others = [value for value in region.constants if value not in read]
     floats = [Constant(value, _array(value)) for value in others if is_float(_array(value).dtype)]
     unknown = [x for x in others if _array(x).dtype.itemsize == 1 and _array(x).dtype != np.bool_]
     return Constants([x for x in (*coded.values(), *floats) if x.stored.size], complete=not unknown)
 
 
 def _coded_inputs(node: ir.Node) -> Iterator[Coded]:
-    inputs = [*node.inputs, None, None, None]
-    if node.op_type == "MatMulNBits":
-        yield from _packed_weight(node)
+    inputs = _inputs(node)
+    if node.op_type in _BLOCKED:
+        layout = _BLOCKED[node.op_type]
+        for weight in layout.weights:
+            codes, scale, zero = (None if at is None else inputs[at] for at in weight)
+            if (
+                codes
+                and _is_stored(_unshaped(codes))
+                and _is_stored(scale)
+                and (not zero or _is_stored(zero))
+            ):
+                yield from layout.read(node, codes, _array(scale), _array(zero) if zero else None)
     elif node.op_type == "Gather" and _is_stored(inputs[0]) and (grid := grid_of(node.outputs[0])):
         assert inputs[0]
         yield Coded(inputs[0], _array(inputs[0]), np.array(grid.scale, np.float32), np.array(grid.zero))
@@ -145,25 +189,107 @@ def _coded_inputs(node: ir.Node) -> Iterator[Coded]:
             yield Coded(bias, _array(bias), scale, _array(None), -1 if scale.size > 1 else None)
 
 
-def _packed_weight(node: ir.Node) -> Iterator[Coded]:
+def _packed_weight(node: ir.Node, packed: ir.Value, scale: Array, zero: Array | None) -> Iterator[Coded]:
     """Yields the weight of a MatMulNBits, with a row for each column of the result."""
-    _, packed, scales, zeros, groups = [*node.inputs, None, None][:5]
-    if (
-        not (packed and _is_stored(packed) and _is_stored(scales))
-        or groups
-        or (zeros and not _is_stored(zeros))
-    ):
-        return
     attributes = attribute_values(node)
     rows, bits = attributes["N"], attributes.get("bits", 4)
-    scale = _array(scales).reshape(rows, -1)
-    zero = _array(zeros) if zeros else np.array(2 ** (bits - 1))
-    if zeros:
-        zero = (
-            zero.reshape(rows, -1) if is_float(zero.dtype) else unpack_rows(zero, rows, bits, scale.shape[1])
+    if _inputs(node)[4] or attributes.get("weight_prepacked") or not _codes(packed).size:
+        return
+    scale = scale.reshape(rows, -1)
+    codes = unpack_rows(_codes(packed), rows, bits, attributes["K"])
+    yield Coded(packed, codes, scale, _zero_points(zero, scale, bits), 1, attributes["block_size"])
+
+
+def _packed_table(node: ir.Node, data: ir.Value, scale: Array, zero: Array | None) -> Iterator[Coded]:
+    """Yields the table of a GatherBlockQuantized."""
+    attributes, codes = attribute_values(node), _codes(data)
+    axis, bits = attributes.get("quantize_axis", 1) % codes.ndim, attributes.get("bits", 4)
+    if codes.dtype == np.uint8 and zero is None:  # centred here, since ideal codes do not show their type
+        codes = (_unpacked(codes, bits) - np.uint8(2 ** (bits - 1))).view(np.int8)
+    elif codes.dtype == np.uint8:
+        codes, zero = _unpacked(codes, bits), _zero_points(zero, scale, bits)
+    block = attributes.get("block_size", 128) or codes.shape[axis]
+    scale = np.broadcast_to(scale, (*codes.shape[:axis], scale.shape[axis], *codes.shape[axis + 1 :]))
+    yield Coded(data, codes, scale, _array(None) if zero is None else zero, axis, block)
+
+
+def _bnb4_weight(node: ir.Node, packed: ir.Value, scale: Array, zero: Array | None) -> Iterator[Coded]:
+    """Yields the weight of a MatMulBnb4, unless its blocks run on from one row to the next."""
+    attributes = attribute_values(node)
+    rows, count, block, kind = (attributes[name] for name in ("N", "K", "block_size", "quant_type"))
+    if count % block == 0:
+        levels = bnb4_levels(_codes(packed), kind, rows * count).reshape(rows, count)
+        yield _Levels(
+            packed, levels, scale.reshape(rows, -1), _array(None), 1, block, table=BNB4_LEVELS[kind]
         )
-    codes = unpack_rows(_array(packed), rows, bits, attributes["K"])
-    yield Coded(packed, codes, scale, zero, 1, attributes["block_size"])
+
+
+def _expert_weights(node: ir.Node, packed: ir.Value, scale: Array, zero: Array | None) -> Iterator[Coded]:
+    """Yields one layer of all the experts of a QMoE."""
+    attributes, layer = attribute_values(node), (node.inputs.index(packed) + 1) // 3
+    bits = attributes.get(f"fc{layer}_expert_weight_bits") or attributes.get("expert_weight_bits", 4)
+    if (
+        attributes.get("quant_type", "int") == "int"
+        and attributes.get("weights_prepacked") != 1
+        and 8 % bits == 0
+    ):
+        codes = _unpacked(_codes(packed), bits)
+        scale, zero = np.atleast_3d(scale), np.atleast_3d(_zero_points(zero, scale, bits))
+        yield Coded(packed, codes, scale, zero, 2, codes.shape[2] // scale.shape[2])
+
+
+def _recurrent_weight(node: ir.Node, value: ir.Value, scale: Array, zero: Array | None) -> Iterator[Coded]:
+    """Yields a weight of a DynamicQuantizeLSTM, arranged as an LSTM has it."""
+    codes = _codes(value).mT
+    by_row = (*codes.shape[:2], 1)
+    points = np.zeros(scale.shape) if zero is None else zero
+    scale, zero = (np.broadcast_to(x.reshape(len(codes), -1, 1), by_row) for x in (scale, points))
+    yield _Transposed(value, codes, scale, zero, 2, codes.shape[2])
+
+
+class _Blocked(NamedTuple):
+    """An op that stores weights in a way of its own."""
+
+    read: Callable[[ir.Node, ir.Value, Array, Array | None], Iterator[Coded]]
+    weights: tuple[tuple[int, int, int | None], ...]  # the places of codes, scale and zero point
+
+
+_BLOCKED = {
+    "DynamicQuantizeLSTM": _Blocked(_recurrent_weight, ((1, 8, 9), (2, 10, 11))),
+    "GatherBlockQuantized": _Blocked(_packed_table, ((0, 2, 3),)),
+    "MatMulBnb4": _Blocked(_bnb4_weight, ((1, 2, None),)),
+    "MatMulNBits": _Blocked(_packed_weight, ((1, 2, 3),)),
+    "QMoE": _Blocked(_expert_weights, ((2, 3, 11), (5, 6, 12), (8, 9, 13))),
+}
+
+
+def _zero_points(zero: Array | None, scale: Array, bits: int) -> Array:
+    """Returns a zero point for each scale of packed codes, or one for all."""
+    if zero is None:
+        return np.array(2 ** (bits - 1))
+    if is_float(zero.dtype):
+        return zero.reshape(scale.shape)
+    return unpack_rows(zero, math.prod(scale.shape[:-1]), bits, scale.shape[-1]).reshape(scale.shape)
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """Returns the codes that bytes hold along their last axis."""
+    *rows, count = packed.shape
+    return unpack_rows(packed, math.prod(rows), bits, count * 8 // bits).reshape(*rows, -1)
+
+
+def _unshaped(value: ir.Value) -> ir.Value:
+    """Returns what a Reshape of constants reads. An embedding that is tied to a product gets its codes so."""
+    node = value.producer()
+    is_reshaped = node and node.op_type == "Reshape" and all(map(_is_stored, node.inputs))
+    return (node.inputs[0] or value) if node and is_reshaped else value
+
+
+def _codes(value: ir.Value) -> Array:
+    stored, node = _array(_unshaped(value)), value.producer()
+    if node is None or _is_stored(value):
+        return stored
+    return stored.reshape([size or stored.shape[axis] for axis, size in enumerate(_array(node.inputs[1]))])
 
 
 def _later_scale(node: ir.Node, operand: int) -> ir.Value | None:
@@ -181,11 +307,11 @@ def _parameters(node: ir.Node) -> list[ir.Value | None]:
     """Returns the scales and zero points that a node reads. All other inputs of a QLinear op are codes."""
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         return list(node.inputs[1:])
-    if node.op_type == "MatMulNBits":
-        return list(node.inputs[2:4])
+    if node.op_type in _BLOCKED:
+        return [_inputs(node)[at] for places in _BLOCKED[node.op_type].weights for at in places[1:] if at]
     if node.op_type.startswith("QLinear") or node.op_type == "QGemm":
         return [x for x in node.inputs if _is_stored(x) and (_array(x).ndim < 2 or is_float(_array(x).dtype))]
-    inputs = [*node.inputs, None, None, None]
+    inputs = _inputs(node)
     return [
         value
         for places in _CODED_INPUTS.get(node.op_type, ())
@@ -204,6 +330,10 @@ def _axis(node: ir.Node, rank: int) -> int:
 
 def _other_axes(axis: int, rank: int) -> tuple[int, ...]:
     return tuple(each for each in range(rank) if each != axis % rank)
+
+
+def _inputs(node: ir.Node) -> list[ir.Value | None]:
+    return [*node.inputs, *[None] * _MOST_INPUTS]
 
 
 def _readers(node: ir.Node, op_type: str) -> list[ir.Node]:

@@ -14,7 +14,14 @@ import onnx
 from onnxcheck.cases import ops
 from onnxcheck.cases.case import Case, CaseData
 from onnxcheck.cases.draw import FLAVOURS
-from onnxcheck.cases.sketch import OTHER_DOMAINS_OPSET, STANDARD_DOMAINS, Sketch, allowed_types, type_name
+from onnxcheck.cases.sketch import (
+    OTHER_DOMAINS_OPSET,
+    STANDARD_DOMAINS,
+    Sketch,
+    allowed_types,
+    is_foreign,
+    type_name,
+)
 from onnxcheck.numerics.dtypes import is_float, is_integer
 
 Generate = Callable[[Sketch], None]
@@ -63,7 +70,7 @@ def generated_cases(depth: int = 1) -> Iterator[Case]:
         importlib.import_module(f"{ops.__name__}.{module.name}")
     history = _versions()
     for op_type, generator in sorted(_GENERATORS.items()):
-        opsets, seen = history.get(op_type, [OTHER_DOMAINS_OPSET] * ("." in op_type)), set[str]()
+        opsets, seen = history.get(op_type, [OTHER_DOMAINS_OPSET] * is_foreign(op_type)), set[str]()
         for opset in (opset for opset in opsets if opset >= generator.since):
             types = _types(op_type, opset, generator)
             main = next((name for name in _COMMON if name in types), "")

@@ -20,13 +20,19 @@ Operand = Any
 
 STANDARD_DOMAINS = ("", ML)
 OTHER_DOMAINS_OPSET = 17  # of the default domain, in a model of another domain's op
+_UNLISTED = ("SimplifiedLayerNormalization",)  # ONNX Runtime adds it to the default domain
 _LEFT_OUT = re.compile("complex|float6|e8m0")  # the oracle has no arithmetic for them
+
+
+def is_foreign(op_type: str) -> bool:
+    """Whether the op is not one of the default domain's, as onnx defines it."""
+    return "." in op_type or op_type in _UNLISTED
 
 
 def schema_of(op_type: str, opset: int) -> Any:
     """An op of another domain is named as in com.microsoft.Gelu, and has None unless onnx defines it."""
     domain, _, name = op_type.rpartition(".")
-    return _schema(name, opset, domain) if domain in STANDARD_DOMAINS else None
+    return _schema(name, opset, domain) if domain in STANDARD_DOMAINS and name not in _UNLISTED else None
 
 
 _schema = cache(onnx.defs.get_schema)
@@ -158,7 +164,9 @@ class Sketch(Draw):
         for node in graph.node:
             for name in (name for name in node.output if name and name not in read):
                 output = graph.output.add(name=name)
-                if node.domain and node.op_type != "ZipMap":  # onnx cannot infer most of these
+                if (
+                    node.domain or is_foreign(node.op_type)
+                ) and node.op_type != "ZipMap":  # onnx cannot infer most of these
                     dtype = dict(zip(node.output, self.result_types, strict=False)).get(name, self.dtype)
                     output.type.tensor_type.elem_type = to_onnx(dtype)
         return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)

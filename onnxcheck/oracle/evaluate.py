@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.graph.region import Region, name_of, operands, subgraphs
+from onnxcheck.graph.region import Region, is_constant, name_of, operands, subgraphs
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
 from onnxcheck.numerics.maps import Table, maps_of, table_of
@@ -46,10 +46,19 @@ def evaluate(
     A node whose results are `known` does not run.
     """
     known = known or {}
-    nodes = [node for node in region.nodes if known.keys().isdisjoint(node.outputs)]
+    # A constant that is only reshaped may be given in its new shape, as packed codes are once unpacked.
+    reshaped = {
+        node.outputs[0]
+        for node in region.nodes
+        if node.op_type == "Reshape"
+        and node.outputs[0].name in inputs
+        and all(map(is_constant, operands(node)))
+    }
+    settled = {*known, *reshaped}
+    nodes = [node for node in region.nodes if settled.isdisjoint(node.outputs)]
     arithmetic.fused = len(region.nodes) > 1
     # An output may be an input that no node reads, and a slice of a constant may stand in for it.
-    given = {*region.inputs, *region.outputs, *region.constants}
+    given = {*region.inputs, *region.outputs, *region.constants, *reshaped}
     with arithmetic.assumed():
         scope: Scope = {value: _given(inputs[name_of(value)]) for value in given if value.name in inputs}
         scope.update(known)

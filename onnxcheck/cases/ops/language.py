@@ -29,12 +29,13 @@ def matmul_n_bits(d: Sketch) -> None:
     terms = d.pick(block, 128, 256, 2 * block + 8)
     columns, blocks = d.pick(columns, 16 * d.between(1, 3)), -(-terms // block)
     packed, real = _bytes(d, [columns, -(-blocks * bits // 8)]), d.uniform([columns, blocks], 0, 2**bits - 1)
+    groups = d.random.permutation(np.arange(terms, dtype=np.int32) // block)  # as GPTQ's act-order gives
     inputs = [
         d.values([*d.pick([], [1], [2]), rows, terms]),
         _bytes(d, [columns, blocks, block * bits // 8]),
         scales(d, [columns, blocks], 0.5 / 2**bits, d.dtype),
         d.pick(None, None, packed, packed, real if bits == 4 else None),
-        None,
+        groups if bits == 4 and terms % block == 0 and d.chance(0.15) else None,
         d.pick(None, None, d.uniform([columns])),
     ]
     level = d.pick(None, 0, 1, 2, 3, 4, 4, 4)
@@ -44,9 +45,21 @@ def matmul_n_bits(d: Sketch) -> None:
 @generates("com.microsoft.MatMulBnb4", rounds=4, types=FLOATS, without=ORDINARY)
 def matmul_bnb4(d: Sketch) -> None:
     (rows, columns), terms, block = d.sizes(2), d.pick(16, 40, 64), d.pick(16, 32, 64)
-    count = terms * columns
-    inputs = [d.values([rows, terms]), _bytes(d, [-(-count // 2)]), d.uniform([-(-count // block)], 0.1, 1)]
-    _with_stored_weights(d, inputs, K=terms, N=columns, block_size=block, quant_type=d.between(0, 1))
+    count, backward = terms * columns, d.chance(0.15)
+    inputs = [
+        d.values([rows, columns if backward else terms]),
+        _bytes(d, [-(-count // 2)]),
+        d.uniform([-(-count // block)], 0.1, 1),
+    ]
+    _with_stored_weights(
+        d,
+        inputs,
+        K=terms,
+        N=columns,
+        block_size=block,
+        quant_type=d.between(0, 1),
+        transB=0 if backward else None,
+    )
 
 
 @generates("com.microsoft.GatherBlockQuantized", rounds=12, types=FLOATS, without=[*ORDINARY, "ties"])
@@ -92,6 +105,14 @@ def skip_normalization(d: Sketch) -> None:
     d.node(d.values(shape), skip, d.uniform([width]), *shifts, epsilon=d.maybe(1e-5, 0.01), outputs=outputs)
     if outputs > 1:  # the sum, without the statistics that only training reads
         d.graph.node[0].output[1:3] = "", ""
+
+
+@generates("SimplifiedLayerNormalization", rounds=3, types=FLOATS, without=ORDINARY)
+def simplified_layer_normalization(d: Sketch) -> None:
+    shape = d.shape(1, 3)
+    d.node(
+        d.values(shape), d.uniform(shape[-1:]), axis=d.maybe(-1, len(shape) - 1), epsilon=d.maybe(1e-6, 0.01)
+    )
 
 
 @generates("com.microsoft.EmbedLayerNormalization", rounds=3, types=FLOATS, without=ORDINARY)

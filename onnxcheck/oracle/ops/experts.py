@@ -139,10 +139,11 @@ def _quantized_layer(
 ) -> Layer | None:
     if codes is None:
         return None
-    if bits not in (2, 4, 8) or codes.dtype != np.uint8:
+    if bits not in (2, 4, 8):
         raise NoOracle("the oracle has no QMoE for this layout")
     _, rows, width = codes.shape
-    width, blocks = width * 8 // bits, scales.shape[2] if scales.ndim == 3 else 1
+    width = width if codes.is_float else width * 8 // bits  # ideal codes are not packed
+    blocks = scales.shape[2] if scales.ndim == 3 else 1
     by_block = np.s_[:, np.arange(width) // (width // blocks)]
     # The schema gives blocks of 8-bit weights an int8 input at every level.
     level = 4 if scales.ndim == 3 and (bits == 8 or accuracy_level == 4) else 0
