@@ -148,8 +148,8 @@ class Worker:
         return outcome
 
     def hold(self, weights: int) -> None:
-        """Keeps the sessions of this many more bytes of weights, for a model whose parts run again and again."""
-        self._sessions.capacity += weights
+        """Keeps the sessions of this many bytes of weights too, for a model whose parts run again and again."""
+        self._sessions.capacity = CAPACITY + weights
 
     def release(self) -> None:
         """Frees every session."""

@@ -9,10 +9,12 @@ from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.stencil import Stencil
 from onnxcheck.align.store import Store
 from onnxcheck.align.views import may_be_float
+from onnxcheck.graph.save import weight_bytes
 from onnxcheck.inputs.samples import Sample
+from onnxcheck.jobs.compare.comparison import Comparison
 from onnxcheck.jobs.compare.sites import JudgedSite
 from onnxcheck.jobs.ledger import Ledger
-from onnxcheck.judge.judgement import Judgement, Policy
+from onnxcheck.judge.judgement import Judgement
 from onnxcheck.judge.sites import quantization
 from onnxcheck.judge.sites.site import SiteJudge, is_reduced
 
@@ -24,13 +26,23 @@ class LaterSteps:
     that it read a step before, and has an error that does not stand out from those that it had.
     """
 
-    def __init__(self, alignment: Alignment, judged: Sequence[JudgedSite], policy: Policy) -> None:
-        self._stencil, self._policy = Stencil(alignment), policy
+    def __init__(self, alignment: Alignment, judged: Sequence[JudgedSite], comparison: Comparison) -> None:
+        self._stencil, self._policy = Stencil(alignment), comparison.policy
+        self._workers = comparison.pair.reference, comparison.pair.candidate
+        for worker, loaded in zip(self._workers, comparison.models, strict=True):
+            worker.release()
+            worker.hold(weight_bytes(loaded.model))
         self._accepted = {
             x.value: x.site.error for x in judged if x.judgement.status == "pass" and x.site.unit
         }
         self._doubted = {x.value for x in judged if x.judgement.status != "pass"}
         self._sizes: dict[object, list[tuple[int, ...]]] = {}
+
+    def close(self) -> None:
+        """Frees the sessions."""
+        for worker in self._workers:
+            worker.release()
+            worker.hold(0)
 
     def passes(self, sample: Sample, ledger: Ledger, blamed: Container[str]) -> bool:
         """Records a step in which nothing new is wrong. If anything is, it records nothing and returns false."""

@@ -23,7 +23,6 @@ from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import Interrupted
 from onnxcheck.findings import Note, Remedy, Report
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.save import weight_bytes
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.accuracy import Accuracy
 from onnxcheck.jobs.compare.broken import one_breakdown
@@ -89,8 +88,6 @@ class CompareRunner:
                 self._comparison.stepping_converted() as candidate,
             ):
                 steps.run(reference, candidate, self._pair)
-            self._pair.reference.hold(weight_bytes(self._original.model))
-            self._pair.candidate.hold(weight_bytes(self._converted.model))
             return self._run(steps.samples, space, started)
 
     def _run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
@@ -104,6 +101,8 @@ class CompareRunner:
                 self._settings.tell("samples", number, len(samples))
                 self._compare_on(sample, number, search)
                 self._finished += 1
+            if self._later:
+                self._later.close()
             search.go_on()
             self._judge_end_to_end()
             report = self._report(samples, started)
@@ -137,6 +136,9 @@ class CompareRunner:
         if not is_whole and self._later and self._later.passes(sample, self._ledger, self._results.blamed()):
             search.saw(Trial(sample.feeds))
             return
+        if self._later:
+            self._later.close()
+            self._later = None
         with Store() as store:
             try:
                 aligned, judge = self._comparison.align(sample, store)
@@ -149,10 +151,10 @@ class CompareRunner:
             refuse_wrong_guess(self._signature, aligned, judged)
             self._results.add_sample(aligned.alignment, judged, number)
             search.add_sample(aligned, judged)
-            if sample.step is not None and Stencil.fits(aligned.alignment):
-                self._later = LaterSteps(aligned.alignment, judged, self._comparison.policy)
             if is_whole and not self._must_stop():
                 self._run_whole(aligned, judged, number)
+            if sample.step is not None and Stencil.fits(aligned.alignment):
+                self._later = LaterSteps(aligned.alignment, judged, self._comparison)
 
     def _is_run_whole(self, sample: Sample, number: int) -> bool:
         """Tells whether a sample is ranked and run uncut. The loop has run the later steps so, if not judged them."""

@@ -54,9 +54,8 @@ class Steps(ExitStack):
 
     def stands_out(self) -> int | None:
         """Returns the first sample on which the candidate's outputs are much further off than on the first."""
-        limit = max(
-            thresholds.SEARCH_MIN_GAP, thresholds.STANDS_OUT_FACTOR * min(self._errors[:1], default=0)
-        )
+        first = min(self._errors[:1], default=0)
+        limit = max(thresholds.SEARCH_MIN_GAP, thresholds.MAGNIFYING_FACTOR * first)
         return next((number for number, error in enumerate(self._errors) if error > limit), None)
 
     def generation(self) -> Generation | None:

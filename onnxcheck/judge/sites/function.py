@@ -26,6 +26,7 @@ from onnxcheck.align.views import may_be_float
 from onnxcheck.graph.region import Region, subgraphs
 from onnxcheck.graph.traced import call_of
 from onnxcheck.judge.sites.constants import Estimate, Origin, estimate, origins
+from onnxcheck.judge.sites.packed import is_only_packed
 from onnxcheck.judge.spread import gaps
 from onnxcheck.numerics.distance import distance
 from onnxcheck.numerics.dtypes import Array
@@ -53,6 +54,8 @@ class Sameness:
 @np.errstate(all="ignore")
 def judge_function(alignment: Alignment, site: Site) -> Sameness:
     """Compares the functions of a site whose converted nodes ran, and gave a result of the right shape."""
+    if is_only_packed(alignment, site):
+        return Sameness("same")
     ideal = IdealSite.of(alignment, site)
     try:
         sameness = _Comparison(ideal).sameness()
