@@ -155,6 +155,21 @@ def test_sparse_attention_sees_only_the_blocks_of_its_layout(length):
     assert not accepts(sparse(layouts[::-1]), results)
 
 
+def test_paged_attention_is_grouped_attention_on_each_sequence():
+    settings = {"local_window_size": 5, "softcap": 2.0}
+    steps = grouped([7], 3, 4, **settings), grouped([2], 2, 0, **settings)
+    feeds, results = [feed for _, feed in steps], [run(step) for step in steps]
+    tokens = (np.concatenate([feed[name][0] for feed in feeds]) for name in ("x0", "x1", "x2"))
+    pools = np.zeros((2, 3, 4, 2, SIZE), "f")  # pages of 4 tokens
+    pools[:, 2] = [feeds[0][name][0].swapaxes(0, 1) for name in ("x3", "x4")]
+    layout = np.int32([0, 3, 5]), np.int32([4, 0]), np.int32([[2, 0], [1, -1]])
+    settings |= {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3}
+    y, keys, _ = bounds(node("ms.PagedAttention", *tokens, *pools, *layout, *tables(), **settings))
+    right = np.concatenate([each[0][0] for each in results])
+    assert y.contains(right).all() and not y.contains(right * 1.001).all()
+    assert np.allclose(keys.value[0, :3], results[0][1][0, :, 4:].swapaxes(0, 1), atol=1e-6)
+
+
 Q, K, V = (normal(2, 5, 16, seed=x) for x in range(3))
 PAST = [normal(2, 2, 8, 8, seed=x) for x in (1, 2)]
 WEIGHTS, BIAS = normal(16, 48, scale=0.2), normal(48, scale=0.2)

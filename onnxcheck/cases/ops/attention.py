@@ -72,6 +72,30 @@ def group_query_attention(d: Sketch) -> None:
     )
 
 
+@generates("com.microsoft.PagedAttention", rounds=5, types=["float16"], without=[*ORDINARY, "ties"])
+def paged_attention(d: Sketch) -> None:
+    (batch, groups, repeats), size, page = d.several(3, 1, 2), d.pick(32, 64), 16
+    counts = np.array([d.pick(1, _length(d)) for _ in range(batch)], np.int32)
+    pasts = np.array([d.pick(0, d.between(1, 2 * page)) for _ in range(batch)], np.int32)
+    longest, rotary = int((counts + pasts).max()), d.chance()
+    pages = batch * -(-longest // page)
+    d.node(
+        *(_tokens(d, [counts.sum(), count * size]) for count in (groups * repeats, groups, groups)),
+        *(_tokens(d, [pages, page, groups, size]) for _ in "kv"),
+        np.cumsum([0, *counts], dtype=np.int32),
+        pasts,
+        np.array(d.shuffled(pages), np.int32).reshape(batch, -1),
+        *(_tables(d, longest, size // 2) if rotary else []),
+        num_heads=groups * repeats,
+        kv_num_heads=groups,
+        do_rotary=1 if rotary else None,
+        rotary_interleaved=d.flag() if rotary else None,
+        local_window_size=_rarely(d, 2),
+        scale=d.maybe(0.1, 0.3),
+        outputs=3,
+    )
+
+
 def _padding_mask(d: Sketch, batch: int, queries: int, keys: int) -> Array:
     """Lengths, or a mask of keys or of pairs. The first key is always seen."""
     if d.chance(0.3):

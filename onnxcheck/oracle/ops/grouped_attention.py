@@ -1,6 +1,7 @@
-"""GroupQueryAttention and SparseAttention, where each row of a batch has its own number of cached tokens."""
+"""Grouped, sparse and paged attention, where each sequence has its own number of cached tokens."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from onnxcheck.oracle.ops.attention import (
     split_heads,
 )
 from onnxcheck.oracle.ops.contrib import microsoft
-from onnxcheck.oracle.ops.movement import concat, part, pieces
+from onnxcheck.oracle.ops.movement import concat, part, pieces, transpose
 from onnxcheck.oracle.ops.normalization import rms_normalization
 from onnxcheck.oracle.registry import NoOracle
 
+_EPSILON = float(np.float32(1e-6))
 _PADDING = "the result for a token that is padding"
 
 
@@ -138,7 +140,7 @@ def group_query_attention(
     local_window_size: int = -1,
     num_heads: int,
     q_norm_epsilon: float = 0.0,
-    qk_norm_epsilon: float = float(np.float32(1e-6)),
+    qk_norm_epsilon: float = _EPSILON,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
@@ -234,3 +236,72 @@ def _block_masks(row_starts: Array, columns: Array) -> Array:
     for mask, starts, kept in zip(masks, row_starts, columns, strict=True):
         mask[np.arange(size).repeat(np.diff(starts)), kept[: starts[-1]]] = True
     return masks
+
+
+@microsoft("PagedAttention")
+def paged_attention(
+    query: Interval,
+    key: Interval | None,
+    value: Interval | None,
+    key_pages: Interval,
+    value_pages: Interval,
+    starts: Interval,
+    past_lengths: Interval,
+    page_table: Interval,
+    cos: Interval | None = None,
+    sin: Interval | None = None,
+    slots: Interval | None = None,
+    sinks: Interval | None = None,
+    query_gain: Interval | None = None,
+    key_gain: Interval | None = None,
+    *scales_and_hints: Interval | None,
+    do_rotary: int = 0,
+    is_causal: int = 1,
+    kv_num_heads: int,
+    local_window_size: int = -1,
+    num_heads: int,
+    qk_norm_epsilon: float = _EPSILON,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+) -> tuple[Interval, ...]:
+    """The tokens of all sequences lie in one row, and their caches in pages of one pool."""
+    key, value = (x and part(x, None) for x in (key, value))
+    query, key, value = _heads(part(query, None), key, value, num_heads, kv_num_heads)
+    table, page, counts = exact(page_table), key_pages.shape[1], np.diff(exact(starts))
+    totals, sequence = exact(past_lengths) + counts, np.arange(counts.size).repeat(counts)
+    positions = np.arange(sequence.size) + (totals - exact(starts)[1:])[sequence]
+    if (table[np.arange(table.shape[1]) * page < totals[:, None]] < 0).any():
+        raise NoOracle("the oracle has no unmapped pages")
+    if query_gain and key_gain:
+        query = rms_normalization(query, query_gain, epsilon=qk_norm_epsilon)
+        key = rms_normalization(key, key_gain, epsilon=qk_norm_epsilon)
+    if do_rotary:
+        query, key = (_turned(x, cos, sin, positions[None], rotary_interleaved) for x in (query, key))
+    written = table[sequence, positions // page] * page + positions % page if slots is None else exact(slots)
+    pools = _written(key_pages, key, written), _written(value_pages, value, written)
+
+    results = []
+    for pages, total, (first, end) in zip(table, totals, pairwise(ints(starts)), strict=True):
+        seen, own = np.arange(total), positions[first:end, None]
+        visible = (seen <= own) | (not is_causal)
+        if local_window_size > 0:
+            visible &= seen > own - local_window_size
+        held = (part(pool, (pages[None, seen // page], seen % page)) for pool in pools)
+        keys, values = (transpose(x, perm=[0, 2, 1, 3]) for x in held)
+        queries = part(query, np.s_[:, :, first:end])
+        results.append(
+            attended(queries, keys, values, visible, scale=scale, softcap=softcap, sinks=sinks).result
+        )
+    return part(join_heads(concat(*results, axis=2)), 0), *pools
+
+
+def _written(pool: Interval, new: Interval, slots: Array) -> Interval:
+    """The pool with each new token in its slot. A negative slot drops its token."""
+
+    def write(pages: Array, tokens: Array) -> Array:
+        rows = pages.reshape(-1, *pages.shape[2:]).copy()
+        rows[slots[slots >= 0]] = tokens[0].swapaxes(0, 1)[slots >= 0]
+        return rows.reshape(pages.shape)
+
+    return moved(write, pool, new)
