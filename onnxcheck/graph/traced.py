@@ -15,8 +15,6 @@ from onnxcheck.graph.region import Region
 from onnxcheck.numerics.dtypes import Array
 
 DOMAIN = "pytorch"
-#: The argument in which a decoder takes its cache. Its tensors are CACHE.self.N and CACHE.cross.N.
-CACHE = "past_key_values"
 _CALL, _OWNER = "onnxcheck.call", "onnxcheck.owner"
 
 

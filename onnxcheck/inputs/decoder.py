@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.inputs.signature import Input, read_signature
+from onnxcheck.inputs.signature import Input, Shape, read_signature
 from onnxcheck.numerics.dtypes import Array, is_float
 
 Role = Literal["mask", "positions", "places", "types", "branch", "last", "total", "past", "kept logits"]
@@ -115,6 +115,23 @@ class Decoder:
             if dims and not isinstance(dims[-1], int) and (size := _head_size(cache.declared.value)):
                 sizes[name, len(dims) - 1] = size
         return sizes
+
+    def consistent(self, shapes: Mapping[str, Shape]) -> dict[tuple[str, int], int]:
+        """Returns the sizes that make one step of these shapes: the mask covers the cached tokens and the new.
+
+        Fused attention takes several new tokens after a cache only for a single sequence.
+        """
+        growing = [x for x in self.caches if not (x.is_cross or x.is_buffer) and x.declared.name in shapes]
+        if not growing or self.tokens.name not in shapes:
+            return {}
+        (batch, new), past = (
+            shapes[self.tokens.name],
+            shapes[growing[0].declared.name][growing[0].length_axis or 0],
+        )
+        new = 1 if past and batch > 1 else new
+        sizes = {(x.declared.name, x.length_axis or 0): past for x in growing} | {(self.tokens.name, 1): new}
+        widths: dict[Role, int] = {"mask": past + new, "positions": new, "types": new}
+        return sizes | {(each.name, 1): widths[role] for role, each in self.roles.items() if role in widths}
 
     def steering(self, mask: Array, new: int, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the inputs that say where `new` tokens stand. `mask` covers those and all before them."""

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from onnxcheck.graph.traced import CACHE
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.pytorch.caches import as_cache
 from onnxcheck.pytorch.tensors import tensors_in, to_array, to_tensor
@@ -25,6 +24,10 @@ class Example:
         self._is_of_transformers = any(x.__module__.startswith("transformers.") for x in type(module).__mro__)
         #: The names of the parameters of `forward`, and whether it takes others too.
         self.parameters, self.takes_any_keyword = _parameters(module)
+        #: The parameter in which a decoder takes its cache, or "". Its leaves are NAME.self.N and NAME.cross.N.
+        self.cache = next(
+            (name for name in ("past_key_values", "cache", "past") if name in self.parameters), ""
+        )
         self._positional = [
             self.parameters[at] if at < len(self.parameters) else f"args.{at}" for at in range(len(args))
         ]
@@ -62,8 +65,8 @@ class Example:
         in_place_of = {id(self._tensors[name]): x for name, x in leaves.items() if name in self._tensors}
         arguments = copy.deepcopy(self._arguments, in_place_of)
         new = [name for name in leaves if name not in self._tensors]
-        if cached := {name: leaves[name] for name in new if name.startswith(f"{CACHE}.")}:
-            arguments[CACHE] = as_cache(cached, for_transformers=self._is_of_transformers)
+        if cached := {name: leaves[name] for name in new if self.cache and name.startswith(f"{self.cache}.")}:
+            arguments[self.cache] = as_cache(cached, for_transformers=self._is_of_transformers)
             arguments |= {"use_cache": True} if "use_cache" in self.parameters else {}
         for name in (name for name in new if name not in cached):
             given = arguments.get(name)

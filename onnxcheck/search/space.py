@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
-from onnxcheck.inputs.decoder import signature_of
+from onnxcheck.inputs.decoder import Decoder, signature_of
 from onnxcheck.inputs.generate import generate
 from onnxcheck.inputs.needs import Need, find_need
 from onnxcheck.inputs.rehearsal import Fact, Outcome, Rehearsal
@@ -173,10 +173,23 @@ class InputSpace:
     def _with_totals(self, feeds: Feeds, sizes: Mapping[Axis, int]) -> dict[Axis, int]:
         """Keeps a decoder's total length the sum of its cached and its new tokens."""
         axes = self.axes(feeds)
+        if self._decoder and self._decoder.caches:
+            return self._for_decoder(self._decoder, feeds, sizes)
         before = {axis.name: axis.size_in(feeds) for axis in free_axes(self.signature, feeds)}
         after = before | {axis.name: size for axis, size in sizes.items()}
         totals = [axis for axis in axes if total_length(axis.name, before) == before[axis.name]]
         return dict(sizes) | {axis: total_length(axis.name, after) or after[axis.name] for axis in totals}
+
+    def _for_decoder(self, decoder: Decoder, feeds: Feeds, sizes: Mapping[Axis, int]) -> dict[Axis, int]:
+        shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
+        tied = decoder.consistent(_with_sizes(shapes, sizes))
+        return dict(sizes) | {
+            axis: tied[slot] for axis in self.axes(feeds) for slot in axis.slots if slot in tied
+        }
+
+    @cached_property
+    def _decoder(self) -> Decoder | None:
+        return Decoder.of(self.model.graph)
 
     def _facts(self, shapes: Mapping[str, Shape], known: Feeds) -> dict[ir.Value, Fact]:
         facts = {}

@@ -40,3 +40,38 @@ def test_a_file_from_optimum_passes_in_int8_and_gets_an_input_that_the_example_l
     report = onnxcheck.compare(pretrained.minilm(), real_model("minilm_int8")[0], search=False)
     assert report.verdict == "pass" and report.generated[0].startswith("token_type_ids")
     assert report.sites[0].module.startswith(("encoder.", "embeddings."))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_decoder_generates_against_its_module_on_the_modules_cache(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    net = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=48, **sizes)).eval()
+
+    class WithCache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, ids, mask, positions, *past):
+            cache = transformers.DynamicCache()
+            for at in range(2):
+                cache.update(past[2 * at], past[2 * at + 1], at)
+            logits = self.net(ids, mask, positions, cache, use_cache=True).logits
+            return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    parts = [f"{at}.{part}" for at in range(2) for part in ("key", "value")]
+    axes = {"input_ids": {1: "new"}, "attention_mask": {1: "total"}, "position_ids": {1: "new"}}
+    axes |= {f"past_key_values.{part}": {2: "past"} for part in parts}
+    ids, past = torch.tensor([[1, 2, 3]]), torch.randn(4, 1, 2, 2, 16)
+    args, path = (ids, torch.tensor([[0, 1, 1, 1, 1]]), ids, *past), tmp_path / "model.onnx"
+    names = {"input_names": list(axes), "output_names": ["logits", *(f"present.{part}" for part in parts)]}
+    torch.onnx.export(WithCache().eval(), args, path, dynamo=False, dynamic_axes=axes, **names)
+
+    report = onnxcheck.compare(net, path, {"input_ids": ids}, generate=4)
+    assert (report.verdict, report.generation.top1_agreement) == ("pass", 1)
+    net.model.layers[1].self_attn.scaling *= 1.05
+    assert blamed(onnxcheck.compare(net, path, {"input_ids": ids}, generate=4)) == [
+        "model.layers.1.self_attn"
+    ]

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from onnxcheck.align.signature import axes_in_order_of
 from onnxcheck.errors import InputError
 from onnxcheck.graph.region import name_of
-from onnxcheck.graph.traced import CACHE
 from onnxcheck.inputs.decoder import Decoder
 from onnxcheck.inputs.signature import listed, show
 from onnxcheck.numerics.dtypes import Array, is_float
@@ -70,10 +69,10 @@ class InputPairer:
                     f"--map {was}=...: the module has no such argument; it has {listed(set(arguments))}"
                 )
         decoder = Decoder.of(self.graph)
-        if decoder and CACHE in example.parameters and not any(x.startswith(CACHE) for x in example.tensors):
+        if decoder and example.cache and not any(x.startswith(f"{example.cache}.") for x in example.tensors):
             for is_cross, kind in enumerate(("self", "cross")):
                 names = (cache.declared.name for cache in decoder.caches if cache.is_cross == is_cross)
-                paired = {name: f"{CACHE}.{kind}.{at}" for at, name in enumerate(names)} | paired
+                paired = {name: f"{example.cache}.{kind}.{at}" for at, name in enumerate(names)} | paired
         # A parameter that holds a list or a dict of tensors is no leaf.
         leaves = [name for name in arguments if not any(x.startswith(f"{name}.") for x in example.tensors)]
         for simplify in (str, simplified):
