@@ -43,7 +43,7 @@ def median_seconds(tasks, rounds=5):
     return {name: statistics.median(each[name] for each in times) for name in tasks}
 
 
-def peak_megabytes(command):
+def peak_megabytes(command, interval=0.03):
     """The exit code, and the most memory of all its processes together; a shared page counts once."""
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process, peak = psutil.Popen(list(map(str, command)), **quiet), 0
@@ -51,7 +51,7 @@ def peak_megabytes(command):
         with suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(member.memory_full_info().pss for member in family))
-        time.sleep(0.03)
+        time.sleep(interval)
     return process.returncode, round(peak / 1e6)
 
 

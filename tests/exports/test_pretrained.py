@@ -57,11 +57,11 @@ def test_a_decoder_generates_against_its_module_on_the_modules_cache(tmp_path):
         def forward(self, ids, mask, positions, *past):
             cache = transformers.DynamicCache()
             for at in range(2):
-                cache.update(past[2 * at], past[2 * at + 1], at)
+                cache.update(past[at], past[2 + at], at)
             logits = self.net(ids, mask, positions, cache, use_cache=True).logits
-            return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+            return logits, *(x.keys for x in cache.layers), *(x.values for x in cache.layers)
 
-    parts = [f"{at}.{part}" for at in range(2) for part in ("key", "value")]
+    parts = [f"{at}.{part}" for part in ("key", "value") for at in range(2)]
     axes = {"input_ids": {1: "new"}, "attention_mask": {1: "total"}, "position_ids": {1: "new"}}
     axes |= {f"past_key_values.{part}": {2: "past"} for part in parts}
     ids, past = torch.tensor([[1, 2, 3]]), torch.randn(4, 1, 2, 2, 16)

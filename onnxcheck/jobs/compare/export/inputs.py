@@ -72,7 +72,10 @@ class InputPairer:
         if decoder and example.cache and not any(x.startswith(f"{example.cache}.") for x in example.tensors):
             for is_cross, kind in enumerate(("self", "cross")):
                 names = (cache.declared.name for cache in decoder.caches if cache.is_cross == is_cross)
-                paired = {name: f"{example.cache}.{kind}.{at}" for at, name in enumerate(names)} | paired
+                paired = {
+                    name: f"{example.cache}.{kind}.{at}"
+                    for at, name in enumerate(sorted(names, key=_by_layer))
+                } | paired
         # A parameter that holds a list or a dict of tensors is no leaf.
         leaves = [name for name in arguments if not any(x.startswith(f"{name}.") for x in example.tensors)]
         for simplify in (str, simplified):
@@ -103,6 +106,11 @@ class InputPairer:
 def simplified(name: str) -> str:
     """Returns a name without what exporters do to one: other case and separators, and TorchScript's `.1`."""
     return re.sub(r"[\W_]", "", re.sub(r"^([^.]*)\.1$", r"\1", name)).lower()
+
+
+def _by_layer(cache: str) -> tuple[list[int], bool]:
+    """Orders caches layer by layer, the keys first. Some exporters list all keys before all values."""
+    return list(map(int, re.findall(r"\d+", cache))), "val" in cache.replace("key_values", "")
 
 
 def _fits(data: Array, value: ir.Value, is_strict: bool) -> bool:
