@@ -40,6 +40,9 @@ def types_in(nodes: Iterable[ir.Node]) -> set[NarrowType]:
         if node.domain == "com.microsoft" and node.op_type.endswith(("NBits", "Bnb4", "BlockQuantized")):
             bits = node.attributes.get_int("bits", 4)  # packed into bytes
             found.add(NarrowType(2.0**-bits, f"int{bits}", is_integer=True))
+        elif node.op_type == "QMoE":
+            bits = node.attributes.get_int("expert_weight_bits", 4)
+            found.add(NarrowType(2.0**-bits, f"int{bits}", is_integer=True))
     return found - {NarrowType()}
 
 

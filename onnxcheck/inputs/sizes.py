@@ -88,6 +88,11 @@ class _Search:
         for symbol, slots in self.groups.items():
             if isinstance(symbol, str) and (total := total_length(symbol, named)):
                 sizes |= dict.fromkeys(slots, total)
+        for new, past, total_symbol in _attention_lengths(self.rehearsal.model.graph):
+            # A prompt, since only a single sequence may add several tokens to a cache.
+            if new in named and past in self.groups:
+                sizes |= dict.fromkeys(self.groups.get(total_symbol, ()), named[new])
+                sizes |= dict.fromkeys(self.groups[past], 0)
         return sizes
 
     def shapes(self, sizes: Sizes) -> dict[str, Shape]:
@@ -169,6 +174,17 @@ class _Search:
 
     def _elements(self, sizes: Sizes) -> int:
         return sum(map(math.prod, self.shapes(sizes).values()))
+
+
+def _attention_lengths(graph: ir.Graph) -> Iterator[tuple[str, str, str]]:
+    """The symbols for the new, the cached and all tokens of each GroupQueryAttention whose cache grows."""
+    for node in (node for node in graph if node.op_type == "GroupQueryAttention" and len(node.outputs) > 1):
+        axes = (node.inputs[0], 1), (node.inputs[3], 2), (node.outputs[1], 2)
+        new, past, total = (
+            str(x.shape[at]) if x and len(x.shape or ()) > at and x.shape else "" for x, at in axes
+        )
+        if total not in ("", past):
+            yield new, past, total
 
 
 def _ones(facts: list[Fact]) -> int:

@@ -147,10 +147,19 @@ class Ledger:
         status, _ = self._status_of(node)
         if status == "random" and not self._asks_for_all:
             return "skipped"
+        if status == "fallback" and _only_counts(node):
+            return "skipped"
         if status != "pass" or node.name in self._proved:
             return status
         # Zeros beside real outputs, as of a mask without padding, are like a branch that was not taken.
         return "unreached" if has_real_output else "vacuous"
+
+
+def _only_counts(node: ir.Node) -> bool:
+    """Tells whether a node makes sizes or lengths for others, which runtimes keep on the CPU by design."""
+    read = [] if node.op_type in ("Shape", "Size") else [value for value in node.inputs if value]
+    is_inner = not any(value.is_graph_output() for value in node.outputs)
+    return is_inner and all(x.dtype in (ir.DataType.INT32, ir.DataType.INT64) for x in (*read, *node.outputs))
 
 
 def gravest(statuses: Iterable[Status]) -> Status:

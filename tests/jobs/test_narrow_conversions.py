@@ -120,7 +120,8 @@ def test_a_factor_on_one_input_channel_is_found_though_it_has_no_scale_of_its_ow
 
 
 def test_a_wrong_scale_is_found_in_weights_that_the_oracle_cannot_read():
-    quantizer = MatMulBnb4Quantizer(network(), MatMulBnb4Quantizer.NF4, block_size=64)
+    """Blocks that run on from one row to the next are not read."""
+    quantizer = MatMulBnb4Quantizer(network(), MatMulBnb4Quantizer.NF4, block_size=2 * WIDTH)
     quantizer.process()
     assert "coarse" in {
         note.kind for note in assert_same_model(network(), quantizer.model.model, SAMPLES[0]).notes

@@ -8,6 +8,10 @@ from onnx import numpy_helper
 
 import onnxcheck
 from onnxcheck import thresholds
+from onnxcheck.graph.infer import infer
+from onnxcheck.graph.load import load
+from onnxcheck.jobs.ledger import Ledger
+from onnxcheck.judge.judgement import Judgement
 from onnxcheck.report import html, junit, terminal
 
 CASES = sorted(path.name for path in (DATA / "cases").iterdir())
@@ -355,3 +359,13 @@ def test_an_overflow_in_a_masked_row_excuses_nothing_in_the_others():
 def test_tolerances_hold_for_a_whole_model_of_any_size(job):
     long, backend = chain(*["Neg"] * 60), "faulty:node=t60,needs=t1,size=1e-4"
     assert job(long, candidate=backend, atol=0.1).verdict == "pass"
+
+
+@pytest.mark.parametrize(("helper", "verdict"), [("Shape (x)", "pass"), ("ArgMax (x)", "inconclusive")])
+def test_lengths_that_fall_back_do_not_count_against_a_pass(helper, verdict):
+    body = f"a = {helper} b = {helper} c = {helper} d = Add (a, b) e = Add (d, c) y = Expand (x, e)"
+    loaded = load(model("(float[1] x) => (float[3] y)", body))
+    infer(loaded.model)
+    ledger = Ledger(loaded)
+    ledger.record(list("abcdey"), Judgement(fallback=frozenset("abcde")))
+    assert ledger.decide([]).verdict == verdict

@@ -31,6 +31,7 @@ class _Table(NamedTuple):
 
     candidates: list[Candidate]
     rows: Array
+    places: Array  # of their nodes in the file
 
 
 class Candidates:
@@ -48,18 +49,20 @@ class Candidates:
                     self._by_size[math.prod(shape)].append(value)
 
     @np.errstate(all="ignore")
-    def holding(self, data: Value) -> list[Candidate]:
-        """Returns the candidates for a result, in the order of the file's nodes."""
+    def holding(self, data: Value, after: int = -1) -> list[Candidate]:
+        """Returns the candidates for a result that come after a place in the file, in the order of its nodes."""
         if not isinstance(data, np.ndarray) or data.dtype.kind in "OSUTc" or not data.size:
             return []
         table = self._table(data)
+        first = int(np.searchsorted(table.places, after, "right"))
+        candidates, rows = table.candidates[first:], table.rows[first:]
         right = sample_of(data, _SAMPLE)
         sizes = np.nan_to_num(np.abs(right), posinf=0) + typical_size(data) + np.finfo(np.float64).tiny
-        is_equal = (table.rows == right) | (np.isnan(table.rows) & np.isnan(right))
+        is_equal = (rows == right) | (np.isnan(rows) & np.isnan(right))
         # No element counts for more than its own size, so a tensor is still recognised when a few overflow.
-        errors = np.where(is_equal, 0, np.fmin(np.abs(table.rows - right) / sizes, 1))
+        errors = np.where(is_equal, 0, np.fmin(np.abs(rows - right) / sizes, 1))
         gaps = np.sqrt(np.square(errors).mean(1)).tolist()
-        return [Candidate(x.value, x.view, gap) for x, gap in zip(table.candidates, gaps, strict=True)]
+        return [Candidate(x.value, x.view, gap) for x, gap in zip(candidates, gaps, strict=True)]
 
     def data(self, candidate: Candidate) -> Value:
         """Returns what a candidate holds, in the result's type and layout."""
@@ -80,7 +83,11 @@ class Candidates:
                     )
                     candidates.append(Candidate(value, view))
                     rows.append(grid.values(row) if grid and view.holds_codes else row)
-            self._tables[key] = _Table(candidates, np.reshape(rows, (len(rows), min(data.size, _SAMPLE))))
+            order = self._trace.graph.order
+            places = np.array([order[node] for x in candidates if (node := x.value.producer())])
+            self._tables[key] = _Table(
+                candidates, np.reshape(rows, (len(rows), min(data.size, _SAMPLE))), places
+            )
         return self._tables[key]
 
 

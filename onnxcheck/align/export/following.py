@@ -117,8 +117,7 @@ class Follower:
 
     def options(self, data: Value, after: int) -> list[Candidate]:
         """Returns the candidates for a result that have no pair yet, and come after a place in the file."""
-        free = (x for x in self.candidates.holding(data) if x.value not in self.taken)
-        return [x for x in free if self.place(x.value) > after]
+        return [x for x in self.candidates.holding(data, after) if x.value not in self.taken]
 
     def match(self, value: ir.Value, data: Value, options: list[Candidate]) -> Match | None:
         """Returns the option that equals a result. Among equals it is the first that has the result's shape."""

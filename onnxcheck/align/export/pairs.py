@@ -27,6 +27,7 @@ from onnxcheck.align.trace import Trace
 from onnxcheck.align.twins import is_same_kind, retyped_twin
 from onnxcheck.graph.region import name_of
 from onnxcheck.graph.traced import traced_call
+from onnxcheck.numerics.differences import sample_of
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,8 @@ class _Pairer:
             return False
         recorded, held = self._trace[value], self._follower.candidates.data(match.candidate)
         is_tested = not match.is_narrow and value not in self._forced and is_telling(recorded)
-        if is_tested and gap(recorded, held) <= thresholds.TWIN_MAX_GAP:
+        is_tested = is_tested and recorded.shape == held.shape
+        if is_tested and gap(sample_of(recorded), sample_of(held)) <= thresholds.TWIN_MAX_GAP:
             self._settled[match.candidate.value] = match.candidate.gap
         self._follower.pair(value, match.candidate)
         return True

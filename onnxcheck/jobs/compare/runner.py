@@ -25,6 +25,7 @@ from onnxcheck.findings import Note, Remedy, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.accuracy import Accuracy
+from onnxcheck.jobs.compare.ahead import RunAhead, running_ahead
 from onnxcheck.jobs.compare.broken import one_breakdown
 from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.comparison import Comparison
@@ -139,7 +140,13 @@ class CompareRunner:
         if self._later:
             self._later.close()
             self._later = None
-        with Store() as store:
+        is_idle = (
+            is_whole
+            and not self._comparison.original.is_graph
+            and self._pair.reference.spec == self._pair.candidate.spec
+        )
+        idle = self._pair.reference if is_idle else None
+        with Store() as store, running_ahead(self._converted, sample.feeds if idle else {}, idle) as ahead:
             try:
                 aligned, judge = self._comparison.align(sample, store)
             except Rejected as rejected:
@@ -152,7 +159,7 @@ class CompareRunner:
             self._results.add_sample(aligned.alignment, judged, number)
             search.add_sample(aligned, judged)
             if is_whole and not self._must_stop():
-                self._run_whole(aligned, judged, number)
+                self._run_whole(aligned, judged, number, ahead)
             if sample.step is not None and Stencil.fits(aligned.alignment):
                 self._later = LaterSteps(aligned.alignment, judged, self._comparison)
 
@@ -164,10 +171,12 @@ class CompareRunner:
         is_limited = self._goal.max_error is not None and bool(self._settings.feedback)
         return is_limited or (number == steps.stands_out() and not self._results.has_findings())
 
-    def _run_whole(self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int) -> None:
+    def _run_whole(
+        self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int, ahead: RunAhead | None
+    ) -> None:
         self._settings.tell("the whole model")
         stage = self._comparison.whole_models(aligned, judged)
-        result = stage.run(number, judge=not self._results.has_findings())
+        result = stage.run(number, judge=not self._results.has_findings(), ahead=ahead)
         self._accuracy.add_sample(aligned, judged, result, number)
         for note in result.notes:
             self._ledger.note(note)

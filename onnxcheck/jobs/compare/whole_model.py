@@ -20,6 +20,7 @@ from onnxcheck.findings import Finding, Note, Symptom
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of, subgraphs
 from onnxcheck.inputs.signature import listed
+from onnxcheck.jobs.compare.ahead import RunAhead
 from onnxcheck.jobs.compare.broken import broken_as_a_whole
 from onnxcheck.jobs.compare.declarations import judge_declarations
 from onnxcheck.jobs.compare.goal import OutputMeter
@@ -81,13 +82,19 @@ class WholeModelStage:
     settings: Settings
     races: RaceSearch
 
-    def run(self, sample: int, *, judge: bool, deployed: bool = True) -> WholeModelResult:
+    def run(
+        self, sample: int, *, judge: bool, deployed: bool = True, ahead: RunAhead | None = None
+    ) -> WholeModelResult:
         """Runs the models. Without `judge`, as when a site has failed, it only measures the errors.
 
         With `deployed`, a narrowed model also runs as a default session does.
         """
+        converted = self.aligned.alignment.converted
+        known = (
+            ahead.outputs_for({name: converted[x] for name, x in converted.inputs.items()}) if ahead else None
+        )
         raced = self._races(sample) if judge else []
-        result = self._run_candidate(sample, judge=judge)
+        result = self._run_candidate(sample, judge=judge, known=known)
         result.findings += raced
         is_narrowed = any(each.site.narrowed for each in self.judged)
         if deployed and result.errors and is_narrowed and runs_as_written(self.pair.candidate):
@@ -122,11 +129,11 @@ class WholeModelStage:
     def _models(self) -> tuple[Loaded, Loaded]:
         return self.original.loaded, self.converted
 
-    def _run_candidate(self, sample: int, *, judge: bool) -> WholeModelResult:
+    def _run_candidate(self, sample: int, *, judge: bool, known: Outputs | None = None) -> WholeModelResult:
         aligned, meter, result = self.aligned, self._meter, WholeModelResult()
         with UncutSample(self.converted, aligned.alignment.converted) as model:
             job = model.job(model.feeds, model.recorded)
-            outcome = self.pair.candidate.run(job)
+            outcome = known or self.pair.candidate.run(job)
             if isinstance(outcome, Failure):
                 judgement = judge_failed_whole_model(outcome, lambda: self._of_original)
                 if judge and not isinstance(self._of_original, Failure):
