@@ -44,6 +44,8 @@ _TRIAL = bytes.fromhex(
 class OrtSession(Session):
     def __init__(self, session: ort.InferenceSession, provider: str) -> None:
         self._session = session
+        # It keeps the model's bytes, and so a second copy of each weight, to load again on other providers.
+        session._model_bytes = None
         if provider != CPU:
             parts = session.get_provider_graph_assignment_info()
             placed = [(part.ep_name, node.name) for part in parts for node in part.get_nodes()]

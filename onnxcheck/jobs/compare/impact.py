@@ -17,6 +17,7 @@ from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.region import Region
+from onnxcheck.graph.traced import is_traced
 from onnxcheck.jobs.compare.goal import OutputMeter
 from onnxcheck.numerics.dtypes import is_float_tensor
 
@@ -99,6 +100,8 @@ class ImpactMeter:
                         continue
                     state.update(zip(region.outputs, values, strict=True))
                 states[site] = {x: data for x, data in state.items() if self._last_read.get(x, -1) > index}
+            if not is_traced(whole):
+                runner.worker.release()
         return {site: self._meter.error(self._outputs_of(state)) for site, state in states.items()}
 
     def _outputs_of(self, state: State) -> dict[str, Value]:
