@@ -23,6 +23,8 @@ _ROLES: dict[Role, str] = {
     "past": "past_seq(uence)?_len(gth)?",
     "kept logits": "(num_)?logits_to_keep",
 }
+_MOST_AXES: dict[Role, int] = {"positions": 3}  # rotary embeddings of several kinds have one in front
+_HIDDEN = re.compile("hidden|embed|pool", re.IGNORECASE)
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 _CROSS = re.compile("encoder|cross", re.IGNORECASE)
 _LENGTH = re.compile("past|seq|len", re.IGNORECASE)
@@ -57,10 +59,11 @@ class Decoder:
     logits: str
     caches: list[Cache]
     roles: dict[Role, Input]
+    has_scores: bool  # if not, `logits` is a hidden state, and says nothing of the next token
 
     @classmethod
     def of(cls, graph: ir.Graph) -> "Decoder | None":
-        """Returns None for a graph that has no tokens or no scores."""
+        """Returns None for a graph that has no tokens, or whose mask or positions have a form that is not known."""
         signature = {name: each for name, each in read_signature(graph).items() if each.required}
         prefix = "decoder_" * ("decoder_input_ids" in signature)
         tokens = signature.get(f"{prefix}input_ids")
@@ -77,12 +80,27 @@ class Decoder:
             if re.fullmatch(pattern.format(prefix), name)
         }
         caches = list(_caches(signature, [x for x in floats if x is not logits], tokens))
-        return cls(signature, tokens, str(logits.name), caches, roles)
+        if any(len(each.dims or ()) > _MOST_AXES.get(role, 2) for role, each in roles.items()):
+            return None
+        has_scores = not _HIDDEN.search(str(logits.name)) and (
+            logits.shape is None or len(logits.shape) in (2, 3)
+        )
+        return cls(signature, tokens, str(logits.name), caches, roles, has_scores)
 
     @property
     def has_encoder(self) -> bool:
         """Whether the encoder is part of the graph, and takes `input_ids` itself."""
         return self.tokens.name != "input_ids"
+
+    @property
+    def takes_one_token(self) -> bool:
+        """Whether it reads a prompt one token at a time."""
+        return bool(self.caches and self.tokens.dims and self.tokens.dims[1] == 1)
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether it can take a further token after a prompt."""
+        return self.takes_one_token or not (self.tokens.dims and isinstance(self.tokens.dims[1], int))
 
     @property
     def counts_tokens(self) -> bool:
@@ -99,19 +117,19 @@ class Decoder:
     def with_free_prompt(self, graph: ir.Graph) -> dict[str, Input]:
         """Returns the graph's signature with any number of tokens, since a prompt may be read one at a time."""
         signature = read_signature(graph)
-        if self.tokens.dims and self.tokens.dims[1] == 1:
+        if self.tokens.dims and self.takes_one_token:
             signature[self.tokens.name] = replace(self.tokens, dims=(self.tokens.dims[0], None))
         return signature
 
-    def cache_sizes(self, batch: int, capacity: int) -> dict[tuple[str, int], int]:
+    def cache_sizes(self, batch: int, past: int, capacity: int) -> dict[tuple[str, int], int]:
         """Returns the sizes of the caches' free axes before the first step. A buffer holds `capacity` tokens."""
         sizes = {}
         for cache in self.caches:
             name, dims = cache.declared.name, cache.declared.dims or ()
             if cache.batch_axis is not None:
                 sizes[name, cache.batch_axis] = batch
-            if cache.length_axis is not None and cache.output:
-                sizes[name, cache.length_axis] = capacity if cache.is_buffer else 0
+            if cache.length_axis is not None and cache.output and not (cache.is_cross and past):
+                sizes[name, cache.length_axis] = capacity if cache.is_buffer else past
             if dims and not isinstance(dims[-1], int) and (size := _head_size(cache.declared.value)):
                 sizes[name, len(dims) - 1] = size
         return sizes
@@ -131,7 +149,11 @@ class Decoder:
         new = 1 if past and batch > 1 else new
         sizes = {(x.declared.name, x.length_axis or 0): past for x in growing} | {(self.tokens.name, 1): new}
         widths: dict[Role, int] = {"mask": past + new, "positions": new, "types": new}
-        return sizes | {(each.name, 1): widths[role] for role, each in self.roles.items() if role in widths}
+        return sizes | {
+            (each.name, len(each.dims or "BT") - 1): widths[role]
+            for role, each in self.roles.items()
+            if role in widths
+        }
 
     def steering(self, mask: Array, new: int, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the inputs that say where `new` tokens stand. `mask` covers those and all before them."""
@@ -212,5 +234,9 @@ def _head_size(cache: ir.Value) -> int | None:
 def _as_declared(data: Array, declared: Input) -> Array:
     """Gives a number or a vector the rank and the type of its input."""
     rank = data.ndim if declared.dims is None else len(declared.dims)
+    if declared.dims and rank == 3 and data.ndim == 2:
+        return np.tile(data, (declared.dims[0] if isinstance(declared.dims[0], int) else 1, 1, 1)).astype(
+            declared.dtype
+        )
     shape = (*data.shape, *[1] * rank)[:rank] if data.ndim < rank else data.shape[data.ndim - rank :]
     return data.reshape(shape).astype(declared.dtype)

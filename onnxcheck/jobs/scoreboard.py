@@ -9,10 +9,12 @@ from onnxcheck.findings import Finding, Report
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.steps.decoding import Decoding
+from onnxcheck.jobs.steps.loop import FeedbackLoop
 from onnxcheck.jobs.steps.plan import StepPlan
 from onnxcheck.jobs.steps.run import Steps
 from onnxcheck.judge.figures import Figures, TokenTally
 from onnxcheck.judge.verdict import Gap
+from onnxcheck.report.words import count
 
 
 class Scoreboard:
@@ -21,15 +23,17 @@ class Scoreboard:
     def __init__(
         self, outputs: Sequence[ir.Value], mask: str | None, plan: StepPlan | None, settings: Settings
     ) -> None:
+        plan = plan if plan and plan.runs else None
         self._gates = gates = settings.gates
         asks_for_classes = gates.min_top1 is not None or gates.min_top5 is not None
-        visible = [value for value in outputs if value.name not in settings.feedback]
+        visible = [value for value in outputs if value.name not in settings.feedback] or outputs
         self.figures = Figures.of(
             visible, mask, classes=asks_for_classes, embeddings=gates.min_cosine is not None
         )
         self.steps = Steps(plan, self.figures, settings) if plan else None
-        has_tokens = plan is not None and isinstance(plan.loops[0], Decoding)
-        gates.require(has_tokens=has_tokens, steps=plan.loops[0].count if plan else 0)
+        self._loop = loop = plan.loops[0] if plan else None
+        tokens = loop.count - loop.pending.shape[1] if isinstance(loop, Decoding) else 0
+        gates.require(has_tokens=bool(tokens), steps=tokens)
 
     def add_sample(
         self, right: Mapping[str, Value], got: Mapping[str, Value], feeds: Mapping[str, Value]
@@ -45,6 +49,8 @@ class Scoreboard:
             figures |= token_figures(self.steps.tallies)
         if self.steps and self.steps.gap:
             ledger.leave_out(self.steps.gap)
+        if isinstance(self._loop, FeedbackLoop) and (left := self._loop.samples[self._loop.count :]):
+            ledger.leave_out(Gap(f"{count(len(left), 'sample')} after the last step of --generate"))
         for option in self._gates.unmeasured(figures):
             step = f"{option} needs a run of both whole models, and an output with rows of floats"
             ledger.leave_out(Gap(f"the figure for {option}", step))

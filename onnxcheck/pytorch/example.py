@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from onnxcheck.errors import InputError
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.pytorch.caches import as_cache
-from onnxcheck.pytorch.tensors import tensors_in, to_array, to_tensor
+from onnxcheck.pytorch.tensors import is_plain, tensors_in, to_array, to_tensor
 
 
 class Example:
@@ -38,6 +39,8 @@ class Example:
         # Copies, so that a tensor which is given twice counts as two.
         self._arguments = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments)
         self._tensors = {".".join(path): tensor for path, tensor in tensors_in(self._arguments)}
+        for name in (name for name, tensor in self._tensors.items() if not is_plain(tensor)):
+            raise InputError(f"the example's {name} is sparse, nested, quantised or without data")
 
     @property
     def tensors(self) -> dict[str, Array]:

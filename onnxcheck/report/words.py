@@ -174,6 +174,8 @@ def end_to_end(report: Report) -> str:
         share, output = max(others)
         parts.append(f"{100 * share:.3g}% of the elements of {output} differ")
     text = "; ".join(parts) or ("every output is identical" if errors else "")
+    if text and report.job == "compare" and report.generation and report.generation.steps > 1:
+        return f"{text}, in the steps that were ranked"
     return f"{text}, before the search" if text and report.search and report.search.judged else text
 
 

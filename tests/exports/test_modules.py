@@ -193,3 +193,29 @@ def test_a_module_on_a_gpu_is_checked_and_stays_there():
     model = export(net, (x,))
     assert_same_model(net.cuda(), model, x.cuda())
     assert all(parameter.is_cuda for parameter in net.parameters())
+
+
+def test_outputs_that_are_equal_on_the_example_are_told_apart_later():
+    linear, x = nn.Linear(4, 4), torch.randn(3, 4)
+    net = Code(lambda self, x: (y := self.linear(x), y.clamp(-9, 9)), linear=linear)
+    assert_same_model(net, export(Code(lambda self, x: self.net(x)[1], net=net), (x,)), x)
+
+
+def test_a_head_that_the_file_lacks_is_no_pass():
+    layers, x = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)}, torch.randn(3, 4)
+    model = export(Code(lambda self, x: (y := self.a(x), y.relu()), **layers), (x,))
+    as_tuple = Code(lambda self, x: (y := self.a(x), self.b(y.relu())), **layers)
+    assert blamed(onnxcheck.compare(as_tuple, model, x)) == ["b"]
+    as_dict = Code(lambda self, x: {"states": (y := self.a(x)), "pooled": self.b(y.relu())}, **layers)
+    assert onnxcheck.compare(as_dict, model, x).verdict == "inconclusive"
+
+
+def test_outputs_in_another_order_get_a_note():
+    net, x = Code(lambda _, x: (x.sin(), x.cos())), torch.randn(3, 4)
+    [note] = assert_same_model(net, export(Code(lambda _, x: (x.cos(), x.sin())), (x,)), x).notes
+    assert "another order" in note.message
+
+
+def test_an_example_without_data_is_refused():
+    with pytest.raises(onnxcheck.InputError, match="without data"):
+        onnxcheck.compare(nn.Linear(4, 4), LIMITER, torch.empty(3, 4, device="meta"))

@@ -75,3 +75,21 @@ def test_a_decoder_generates_against_its_module_on_the_modules_cache(tmp_path):
     assert blamed(onnxcheck.compare(net, path, {"input_ids": ids}, generate=4)) == [
         "model.layers.1.self_attn"
     ]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_equal_positions_of_an_encoder_and_a_decoder_mislead_no_pair(tmp_path):
+    import pretrained
+    import transformers
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    net = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=48, use_cache=False, **sizes)
+    ).eval()
+    ids, mask = torch.randint(48, (2, 2, 4)), torch.tensor([[1, 1, 1, 1], [1, 1, 1, 0]])
+    built = net, (), {"input_ids": ids[0], "attention_mask": mask, "decoder_input_ids": ids[1]}
+    pretrained.export(built, tmp_path / "t5.onnx", dynamo=False)
+    report = onnxcheck.compare(built, tmp_path / "t5.onnx")
+    assert report.verdict == "pass" and all(
+        module.paired for module in report.modules if module.class_name == "Linear"
+    )

@@ -172,3 +172,11 @@ def test_a_reproducer_shows_the_fault_without_torch(tmp_path):
     assert "torch" not in (folder / "reproduce.py").read_text()
     readme = (folder / "README.md").read_text()
     assert "avg_pool2d(" in readme and "--inputs" not in readme
+
+
+def test_a_fault_right_after_a_dropout_on_both_sides_is_found():
+    net, args = between_linears(lambda _, x: nn.functional.dropout(x, training=True))
+    model = export(net, args)
+    assert onnxcheck.compare((net, args), model, search=False).verdict == "pass"
+    net[2].weight.data *= 1.5
+    assert blamed(onnxcheck.compare((net, args), model, search=False)) == ["2"]

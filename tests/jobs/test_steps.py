@@ -214,3 +214,29 @@ def test_the_tape_gives_back_every_step(moves):
             tape.append({"cache": step})
         assert all(np.array_equal(tape.read(at)["cache"], step) for at, step in enumerate(steps))
         assert len(store._items) <= moves.count("shift")
+
+
+def test_a_cache_that_is_given_or_sized_gets_a_mask_to_match():
+    cache = {f"past_key_values.0.{part}": np.ones((1, 2, 3, 16), "f") for part in ("key", "value")}
+    for options, samples in (
+        ({"inputs": PROMPT | cache}, 1),
+        ({"inputs": PROMPT | cache, "generate": 3}, 3),
+        ({"dims": {"past_length": 3}}, 1),
+        ({"shapes": {"input_ids": [1, 2], "attention_mask": [1, 7]}}, 1),
+    ):
+        report = onnxcheck.check(fused(), search=False, **options)
+        assert (report.verdict, report.samples) == ("pass", samples)
+
+
+def test_a_hidden_state_is_not_taken_for_scores(tmp_path):
+    encoder = fused()
+    encoder.graph.output[0].name = encoder.graph.node[-1].output[0] = "last_hidden_state"
+    onnx.save(encoder, tmp_path / "model.onnx")
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs")
+    report = onnxcheck.check(tmp_path / "model.onnx", min_cosine=0.99, search=False)
+    assert (report.verdict, report.generation) == ("pass", None) and report.end_to_end[0].min_cosine > 0.99
+
+
+def test_an_empty_prompt_is_refused():
+    with pytest.raises(onnxcheck.InputError, match="has no token"):
+        onnxcheck.check(fused(), {"input_ids": np.zeros((1, 0), np.int64)}, generate=2)

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from onnxcheck.align.export.trace import ModuleTrace
+from onnxcheck.align.views import may_be_float
 from onnxcheck.graph.traced import traced_call
 
 
@@ -19,7 +20,8 @@ def needed_nodes(trace: ModuleTrace) -> list[ir.Node]:
 def possible_cuts(trace: ModuleTrace, nodes: list[ir.Node]) -> set[ir.Value]:
     """Returns the nodes' results, but for those in the middle of a submodule's elementwise formula.
 
-    In `log(x + 1e-8)` the sum looks right without its epsilon, and only the logarithm shows that it is not.
+    In `log(x + 1e-8)` the sum looks right without its epsilon, and only the logarithm shows that it is not. Nor
+    are positions cuts, which are made from sizes alone: those of an encoder and a decoder may well be equal.
     """
     needed, ends = (
         set(nodes),
@@ -41,4 +43,19 @@ def possible_cuts(trace: ModuleTrace, nodes: list[ir.Node]) -> set[ir.Value]:
         call = traced_call(node)
         if call.is_pointwise or (call.moves and not inside.isdisjoint(node.inputs)):
             inside.update(goes_on.intersection(node.outputs))
-    return {value for node in nodes for value in node.outputs} - inside
+    varying = from_inputs(trace, nodes)
+    return {
+        x
+        for node in nodes
+        for x in node.outputs
+        if x in varying or may_be_float(x) or x in trace.outputs.values()
+    } - inside
+
+
+def from_inputs(trace: ModuleTrace, nodes: list[ir.Node]) -> set[ir.Value]:
+    """Returns the tensors that depend on the inputs' values, and not on their sizes alone."""
+    found = set(trace.inputs.values())
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found

@@ -13,9 +13,11 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.export.candidates import Candidate, Candidates
+from onnxcheck.align.export.cuts import from_inputs
 from onnxcheck.align.export.likeness import FLOAT32_UNIT, coarsest_unit, gap, pair_gap
 from onnxcheck.align.export.trace import ModuleTrace
 from onnxcheck.align.trace import Trace
+from onnxcheck.align.views import may_be_float
 from onnxcheck.backends.base import Value
 from onnxcheck.graph.traced import ReplayError, traced_call
 
@@ -39,6 +41,7 @@ class Follower:
         self.pairs: dict[ir.Value, Candidate] = {}
         self.taken: set[ir.Value] = set()  # the file's tensors among them
         self._keys: dict[ir.Value, object] = {}  # in the store
+        self._varying = from_inputs(original, original.graph.nodes)
         self._latest: dict[
             ir.Value, Value
         ] = {}  # not in the store yet, since a pair will replace most of them
@@ -105,8 +108,11 @@ class Follower:
                 values.update({x: data for x, data in zip(node.outputs, made, strict=True) if x not in known})
 
     def frontier(self, value: ir.Value) -> int:
-        """Returns the place among the file's nodes of the latest paired tensor that this one comes from."""
-        if value not in self.pairs:
+        """Returns the place among the file's nodes of the latest paired tensor that this one comes from.
+
+        Masks and tables do not count, since a file may make them anywhere, and one may equal another.
+        """
+        if value not in self.pairs or value not in self._varying or not may_be_float(value):
             return self._frontier.get(value, -1)
         return self.place(self.pairs[value].value)
 

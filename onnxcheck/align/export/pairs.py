@@ -23,6 +23,7 @@ from onnxcheck.align.export.following import Follower, Match
 from onnxcheck.align.export.likeness import FLOAT32_UNIT, gap, is_telling, pair_gap, picks_the_same
 from onnxcheck.align.export.proof import Evidence, evidence
 from onnxcheck.align.export.trace import ModuleTrace
+from onnxcheck.align.sameness import draws
 from onnxcheck.align.trace import Trace
 from onnxcheck.align.twins import is_same_kind, retyped_twin
 from onnxcheck.graph.region import name_of
@@ -112,10 +113,13 @@ class _Pairer:
             return self._take(value, follower.match(value, data, options))
         options, guess = self._options(value), self._guess(value)
         guessed = [x for x in options if guess and x.value is guess.value]
-        if guess and guessed and follower.unit(value, guess.value) > FLOAT32_UNIT:
-            follower.pair(
-                value, min(guessed, key=lambda x: x.gap)
-            )  # other inputs may leave a narrow type's range
+        # Other inputs may leave the range of a narrow type, and random results never agree.
+        is_narrow = guess is not None and follower.unit(value, guess.value) > FLOAT32_UNIT
+        drawn = (
+            x for x in options if traced_call(node).draws and (maker := x.value.producer()) and draws(maker)
+        )
+        if chosen := (min(guessed, key=lambda x: x.gap) if is_narrow and guessed else next(drawn, None)):
+            follower.pair(value, chosen)
             return True
         if self._take(value, follower.match(value, data, options if is_telling(data) else guessed)):
             return True

@@ -31,6 +31,8 @@ def reason_for(alignment: Alignment, judged: Sequence[JudgedSite], output: ir.Va
     sites = [each for each in judged if each.value.producer() in behind]
     if wrong := [each for each in sites if each.judgement.symptom and not each.judgement.provisional]:
         return Reason("this site is wrong", max(wrong, key=lambda each: each.impact or 0).site.node_names)
+    if drawn := [each.site for each in sites if each.judgement.status == "random" and each.site.error]:
+        return Reason("the two sides draw other random numbers", drawn[0].node_names)
     if _size(alignment, output) * thresholds.STANDS_OUT_FACTOR < error:
         text = "the backend rounds each uncut model at other places; node by node they are much closer"
         return Reason(text, [])

@@ -1,32 +1,15 @@
 """Makes the inputs of a decoder for each step of greedy generation."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.backends.base import Value
 from onnxcheck.errors import InputError
-from onnxcheck.inputs.decoder import Decoder
-from onnxcheck.inputs.samples import gather_samples
-from onnxcheck.inputs.signature import listed, show
+from onnxcheck.inputs.signature import show
+from onnxcheck.jobs.steps.first_step import Start
 from onnxcheck.jobs.steps.loop import Loop
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.search.space import Feeds
-
-_PROMPT_TOKENS = 8  # of a prompt that is generated
-
-
-@dataclass(frozen=True)
-class Start:
-    """What the user has said about step 0."""
-
-    given: Mapping[str, Value]
-    dims: Mapping[str, int]
-    shapes: Mapping[str, Sequence[int]]
-    seed: int
-    batch: int  # if nothing else settles it
 
 
 class Decoding(Loop):
@@ -35,44 +18,16 @@ class Decoding(Loop):
     A model without a cache reads all tokens again. One that takes a single token reads the prompt in extra steps.
     """
 
-    def __init__(self, model: ir.Model, decoder: Decoder, start: Start, count: int) -> None:
-        self.decoder, given = decoder, dict(start.given)
-        name, declared = decoder.tokens.name, decoder.tokens.dims or (None, None)
-        batch, length = self._prompt_shape(start)
-        is_single = declared[1] == 1 and bool(decoder.caches)
-        if count > 1 and isinstance(declared[1], int) and not is_single:
+    def __init__(self, model: ir.Model, start: Start, count: int) -> None:
+        self.decoder = decoder = start.decoder
+        if count > 1 and not decoder.can_grow:
+            shape = show(decoder.tokens.dims or ())
             raise InputError(
-                f"--generate: {name} has the fixed shape {show(declared)}, so no token can be added"
+                f"--generate: {decoder.tokens.name} has the fixed shape {shape}, so no token can be added"
             )
-        #: The tokens of the prompt that are still to be read after step 0.
-        self.pending = np.zeros((batch, 0), np.int64)
-        if is_single and name in given:
-            self.pending, given[name], length = given[name][:, 1:], given[name][:, :1], 1
-            given = {
-                key: data
-                for key, data in given.items()
-                if key not in (x.name for x in decoder.roles.values())
-            }
-        self.needs = [decoder.logits, *(cache.output for cache in decoder.caches if cache.output)]
+        self._first, self._mask, self.pending, self.generated = start.first_step(model, count)
         self.count = count + self.pending.shape[1]
-        self._mask = self._first_mask(given, batch, length)
-
-        sizes = decoder.cache_sizes(batch, self._mask.shape[1] + self.count)
-        steering = decoder.steering(self._mask, length, {})
-        shapes = {**start.shapes, name: (batch, length)}
-        known = {key: data for key, data in steering.items() if not self._is_as_wide_as_a_buffer(key)} | given
-        [sample] = gather_samples(
-            model, [known], dims=start.dims, shapes=shapes, slots=sizes, seed=start.seed
-        )
-        feeds: dict[str, Value] = sample.feeds
-        blank = [x.declared.name for x in decoder.caches if x.output and x.declared.name not in given]
-        feeds |= {cache: np.zeros_like(feeds[cache]) for cache in blank}
-        self._first = feeds | decoder.steering(self._mask, length, feeds) | given
-
-        filled = [key for key in steering if key not in given]
-        self.generated = [x for x in sample.generated if x.partition(" ")[0] not in (*blank, *filled)]
-        self.generated += [f"{listed(filled)}: as the tokens so far require"] * bool(filled)
-        self.generated += [f"{len(blank)} caches: empty, and then the reference's"] * bool(blank)
+        self.needs = [decoder.logits, *(cache.output for cache in decoder.caches if cache.output)]
 
     def first(self) -> dict[str, Value]:
         """Returns the inputs of step 0."""
@@ -95,10 +50,15 @@ class Decoding(Loop):
             state[name] = feeds[name] if new is None or (cache.is_cross and not new.size) else new
         return state
 
+    def can_follow(self, outputs: Feeds) -> bool:
+        """Tells whether the logits have a row of scores for each sequence."""
+        logits = outputs[self.decoder.logits]
+        return logits.ndim in (2, 3) and len(logits) == len(self._mask)
+
     def scores(self, step: int, outputs: Feeds) -> Array:
         """Returns each sequence's scores of the next token. In a padded prompt they follow its last real token."""
         logits = outputs[self.decoder.logits]
-        if logits.ndim not in (2, 3) or len(logits) != len(self._mask):
+        if not self.can_follow(outputs):
             raise InputError(
                 f"--generate: {self.decoder.logits!r} is {show(logits.shape)}, and so no scores of tokens"
             )
@@ -119,41 +79,4 @@ class Decoding(Loop):
             self._first
             | {declared.name: together}
             | self.decoder.steering(mask, together.shape[1], self._first)
-        )
-
-    def _prompt_shape(self, start: Start) -> tuple[int, int]:
-        declared = self.decoder.tokens
-        if (shape := np.shape(start.given.get(declared.name, 0)) or start.shapes.get(declared.name)) and len(
-            shape
-        ) == 2:
-            return shape[0], shape[1]
-        rows = [len(data) for data in start.given.values() if np.ndim(data) > 1]
-        usual = [*rows, start.batch][0], _PROMPT_TOKENS
-        axes = zip(declared.dims or (None, None), usual, strict=True)
-        batch, length = (
-            dim if isinstance(dim, int) else start.dims.get(dim or "", size) for dim, size in axes
-        )
-        return batch, length
-
-    def _first_mask(self, given: Mapping[str, Value], batch: int, length: int) -> Array:
-        """Returns the mask of the prompt and of any cache that was given."""
-        roles = {role: given[each.name] for role, each in self.decoder.roles.items() if each.name in given}
-        if "mask" in roles and roles["mask"].ndim == 2 and roles["mask"].any():
-            used = max(np.flatnonzero(roles["mask"].any(0))[-1] + 1, length)
-            return (roles["mask"][:, :used] != 0).astype(np.int64)
-        growing = (
-            x for x in self.decoder.caches if not (x.is_buffer or x.is_cross) and x.declared.name in given
-        )
-        past = next((given[x.declared.name].shape[x.length_axis] for x in growing), 0)
-        return np.ones((batch, int(roles["last"].max()) + 1 if "last" in roles else past + length), np.int64)
-
-    def _is_as_wide_as_a_buffer(self, name: str) -> bool:
-        mask = self.decoder.roles.get("mask")
-        dims = [dim for cache in self.decoder.caches if cache.is_buffer for dim in cache.declared.dims or ()]
-        return bool(
-            mask
-            and mask.name == name
-            and mask.dims
-            and isinstance(mask.dims[-1], str)
-            and mask.dims[-1] in dims
         )

@@ -29,6 +29,10 @@ class Loop(ABC):
     def following(self, step: int, feeds: Feeds, outputs: Feeds) -> dict[str, Value]:
         """Returns the inputs of a step, from the reference's inputs and outputs in the step before."""
 
+    def can_follow(self, outputs: Feeds) -> bool:
+        """Tells whether a further step can be made of these outputs."""
+        return True
+
     @abstractmethod
     def state(self, feeds: Feeds, outputs: Feeds) -> dict[str, Value]:
         """Returns those inputs of the next step that a side takes from its own last one."""

@@ -15,7 +15,8 @@ from onnxcheck.inputs.samples import InputSource, Sample, gather_samples, source
 from onnxcheck.inputs.signature import listed, look_up, read_signature
 from onnxcheck.inputs.sources import open_sources
 from onnxcheck.jobs.settings import Settings
-from onnxcheck.jobs.steps.decoding import Decoding, Start
+from onnxcheck.jobs.steps.decoding import Decoding
+from onnxcheck.jobs.steps.first_step import Start
 from onnxcheck.jobs.steps.loop import FeedbackLoop, Loop
 from onnxcheck.jobs.steps.text import Tokenizer, find_tokenizer
 
@@ -31,14 +32,15 @@ class StepPlan:
     loops: Sequence[Loop]
     tokenizer: Tokenizer | None = None
     is_asked_for: bool = True  # if not, it is only the way to give a decoder valid inputs
+    runs: bool = True  # if not, step 0 is a plain sample, and there is no other
 
     def starts(self) -> list[Sample]:
         """Returns step 0 of each loop."""
-        return [Sample("step 0", loop.first, loop.generated, step=0) for loop in self.loops]
+        return [Sample("step 0", x.first, x.generated, step=0 if self.runs else None) for x in self.loops]
 
     def require_outputs(self, known: Container[str]) -> None:
         """Raises `InputError` unless the reference gives every output that the next step needs."""
-        if lacking := [name for name in self.loops[0].needs if name not in known]:
+        if self.runs and (lacking := [name for name in self.loops[0].needs if name not in known]):
             raise InputError(f"the next step needs {listed(lacking)}, and the module returns no such tensor")
 
     def pinned(self) -> dict[str, Sequence[int]]:
@@ -64,21 +66,34 @@ class Planner:
         settings = self.settings
         if settings.feedback:
             return StepPlan([self._feedback()])
-        decoder, is_asked_for = Decoder.of(self.model.graph), settings.generate or settings.prompt is not None
-        if decoder is None and is_asked_for:
+        decoder = Decoder.of(self.model.graph)
+        if not settings.generate and settings.prompt is None:
+            return self._unasked(decoder) if decoder and decoder.caches else None
+        if decoder is None or not decoder.has_scores:
             raise InputError(
                 "--generate and --prompt need a model that takes input_ids and gives scores; for other models with "
                 "state, name it with --feedback OUTPUT=INPUT"
             )
-        if decoder is None or not (is_asked_for or decoder.caches):
-            return None
-        starts = self._given(decoder)
-        if not is_asked_for and self._is_settled(decoder, starts):
-            return None
         tokenizer = find_tokenizer(self.paths, is_needed=settings.prompt is not None)
-        return StepPlan(
-            [self._decoding(decoder, x, tokenizer) for x in starts], tokenizer, bool(is_asked_for)
+        return StepPlan([self._asked(decoder, given, tokenizer) for given in self._given(decoder)], tokenizer)
+
+    def _unasked(self, decoder: Decoder) -> StepPlan | None:
+        """Fills in what the user has left out. Where that does not fit the model, the usual inputs may."""
+        given = self._given(decoder)
+        if all(each.keys() >= decoder.signature.keys() for each in given):
+            return None
+        starts = [Start(decoder, each, self.dims, self.shapes, self.seed, batch=2) for each in given]
+        has_a_cache = any(
+            x.past or any(cache.declared.name in x.given for cache in decoder.caches) for x in starts
         )
+        runs = decoder.has_scores and decoder.can_grow and not has_a_cache
+        try:
+            loops = [Decoding(self.model, start, _UNASKED_STEPS if runs else 1) for start in starts]
+        except InputError:
+            return None
+        if not runs and any(loop.pending.size for loop in loops):
+            return None
+        return StepPlan(loops, find_tokenizer(self.paths, is_needed=False), is_asked_for=False, runs=runs)
 
     def _feedback(self) -> FeedbackLoop:
         graph, feedback = self.model.graph, self.settings.feedback
@@ -99,42 +114,33 @@ class Planner:
         readers, shared = open_sources(self.inputs, decoder.with_free_prompt(self.model.graph), shapes)
         return [read() | shared for _, read in readers] or [shared]
 
-    def _is_settled(self, decoder: Decoder, starts: Sequence[Mapping[str, Value]]) -> bool:
-        """Tells whether the user has said what a cache holds or how long it is, or the model takes no second step."""
-        named = {*self.shapes, *(name for start in starts for name in start)}
-        for cache in (each for each in decoder.caches if not each.is_cross):
-            length = None if cache.length_axis is None else (cache.declared.dims or ())[cache.length_axis]
-            if cache.declared.name in named or length in self.dims:
-                return True
-        mask, tokens = decoder.roles.get("mask"), decoder.tokens
-        length = (tokens.dims or (None, None))[1]
-        covers_a_past = any(
-            np.shape(x[mask.name]) != np.shape(x.get(tokens.name, 0))
-            for x in starts
-            if mask and mask.name in x
-        )
-        return covers_a_past or (isinstance(length, int) and length > 1)
-
-    def _decoding(self, decoder: Decoder, given: dict[str, Value], tokenizer: Tokenizer | None) -> Decoding:
-        settings, name, made = self.settings, decoder.tokens.name, []
-        if settings.prompt is not None and "input_ids" in given:
-            raise InputError("--prompt and --inputs both give input_ids")
-        is_free = not (given or self.dims or self.shapes or isinstance((decoder.tokens.dims or "BT")[1], int))
-        text = _PROMPT if settings.prompt is None and settings.generate and is_free else settings.prompt
+    def _asked(self, decoder: Decoder, given: dict[str, Value], tokenizer: Tokenizer | None) -> Decoding:
+        text, made = self._prompt(decoder, given), list[str]()
         if tokenizer and text is not None:
-            ids = tokenizer.encode(text).astype(
-                look_up(dict(decoder.signature), "input_ids", "--prompt").dtype
-            )
-            given, made = given | {"input_ids": ids}, [f"input_ids: the prompt {text!r}"]
-        if decoder.has_encoder and "input_ids" in given and "attention_mask" in decoder.signature:
-            given = {
-                "attention_mask": np.ones_like(given["input_ids"], decoder.signature["attention_mask"].dtype)
-            } | given
-        if decoder.has_encoder and settings.generate and name not in given and name not in self.shapes:
-            rows = next((len(data) for data in given.values() if np.ndim(data) > 1), 1)
-            given = given | {name: np.zeros((rows, 1), decoder.tokens.dtype)}
-            made.append(f"{name}: the start token 0")
-        start = Start(given, self.dims, self.shapes, self.seed, batch=1 if settings.generate else 2)
-        decoding = Decoding(self.model, decoder, start, settings.generate or _UNASKED_STEPS)
+            declared = look_up(dict(decoder.signature), "input_ids", "--prompt")
+            given = given | {"input_ids": tokenizer.encode(text).astype(declared.dtype)}
+            made.append(f"input_ids: the prompt {text!r}")
+        if decoder.has_encoder:
+            given = self._for_encoder(decoder, given, made)
+        start = Start(decoder, given, self.dims, self.shapes, self.seed, batch=1)
+        decoding = Decoding(self.model, start, self.settings.generate or _UNASKED_STEPS)
         decoding.generated[:0] = made
         return decoding
+
+    def _prompt(self, decoder: Decoder, given: Mapping[str, Value]) -> str | None:
+        if self.settings.prompt is not None and "input_ids" in given:
+            raise InputError("--prompt and --inputs both give input_ids")
+        ids = decoder.signature.get("input_ids")
+        is_free = ids and not (given or self.dims or self.shapes or isinstance((ids.dims or "BT")[-1], int))
+        return _PROMPT if self.settings.prompt is None and is_free else self.settings.prompt
+
+    def _for_encoder(self, decoder: Decoder, given: dict[str, Value], made: list[str]) -> dict[str, Value]:
+        """Adds the mask of the encoder's prompt, and the token with which the decoder starts."""
+        tokens, added = decoder.tokens, {}
+        if "input_ids" in given and (mask := decoder.signature.get("attention_mask")):
+            added[mask.name] = np.ones_like(given["input_ids"], mask.dtype)
+        if tokens.name not in given and tokens.name not in self.shapes:
+            rows = next((len(data) for data in given.values() if np.ndim(data) > 1), 1)
+            added[tokens.name] = np.zeros((rows, 1), tokens.dtype)
+            made.append(f"{tokens.name}: the start token 0")
+        return added | given

@@ -93,6 +93,9 @@ class Steps(ExitStack):
             if isinstance(right, Failure):  # the job's own run of this sample says why
                 self.gap = Gap("the later steps: the reference cannot run the model whole", self._next_step())
                 return
+            if not (self.plan.is_asked_for or loop.can_follow(right)):
+                self.gap = Gap("a step that reads the cache: the model gives no scores of tokens")
+                return
             got = None if isinstance(got, Failure) else got
             self._measure(loop, step, tally, feeds, right, got)
             if step + 1 < loop.count:

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,8 @@ def find_tokenizer(models: Iterable[object], *, is_needed: bool) -> Tokenizer | 
     folders += [folder.parent for folder in folders if folder.name == "onnx"]
     path = next((folder / _FILE for folder in folders if (folder / _FILE).is_file()), None)
     if path and importlib.util.find_spec("tokenizers"):
-        return Tokenizer(path)
+        with suppress(*() if is_needed else (InputError,)):  # the text is only a help
+            return Tokenizer(path)
     if is_needed and path:
         raise InputError("--prompt needs the package tokenizers: pip install 'onnxcheck[text]'")
     if is_needed:

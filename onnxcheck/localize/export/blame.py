@@ -63,7 +63,11 @@ class WrongSite:
         )
         known = self.history.modules.get(own_name(nodes[0]))
         module = known if known is not None else named_by_exporter(nodes[0], self.submodules)
-        cause = "" if known is None else self.history.size_cause(self.trace)
+        cause = (
+            ""
+            if known is None or not self.alignment.converted.breakdown
+            else self.history.size_cause(self.trace)
+        )
         return Blame(module_of(self._own_ops[:1]) if module is None else module, cause, ("breakdown",), nodes)
 
     @cached_property

@@ -26,7 +26,7 @@ from onnxcheck.graph.load import Loaded
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.export.inputs import Leaves
-from onnxcheck.jobs.compare.export.outputs import pair_outputs
+from onnxcheck.jobs.compare.export.outputs import equally_close, pair_outputs
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.original import Original
 from onnxcheck.jobs.results import advice
@@ -56,6 +56,9 @@ class ModuleOriginal(Original):
     outputs: dict[str, str] = field(default_factory=dict)  # the module's, by the names of the file's
     returned: list[str] = field(default_factory=list)  # all of the module's
     history: History | None = None
+    _rivals: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # outputs of the module that have been equal so far
 
     def record(self, sample: Sample, store: Store) -> Trace:
         """Runs the module, and gives its inputs the file's names."""
@@ -78,6 +81,13 @@ class ModuleOriginal(Original):
                 pair_outputs(original, converted, self.names),
                 list(original.outputs),
             )
+            spare = [name for name in self.returned if name not in self.outputs.values()]
+            self._rivals = {
+                now: [was, *spare] for now, was in self.outputs.items() if now not in self.names.values()
+            }
+            self._break_ties(original, converted, may_change=False)
+        else:
+            self._break_ties(original, converted, may_change=True)
         if self.outputs.keys().isdisjoint(self.goal.outputs):
             raise InputError(
                 f"--outputs {self.goal.outputs[0]}: the module returns no such tensor; try --map"
@@ -117,6 +127,14 @@ class ModuleOriginal(Original):
     def stepping(self) -> AbstractContextManager[Stepper]:
         """Returns the module, whose outputs the example must have paired."""
         return nullcontext(self._step)
+
+    def _break_ties(self, original: Trace, converted: Trace, *, may_change: bool) -> None:
+        """Keeps the outputs that are still equal. Once they part, the one that the file agrees with is the pair."""
+        for now, rivals in self._rivals.items():
+            if rivals[1:] and original.outputs.keys() >= set(rivals):
+                closest = equally_close(original, converted, now, rivals)
+                self._rivals[now] = closest if self.outputs[now] in closest or may_change else []
+                self.outputs[now] = next(iter(self._rivals[now]), self.outputs[now])
 
     def _run(self, feeds: Feeds) -> Feeds | None:
         outputs = self._step(feeds)

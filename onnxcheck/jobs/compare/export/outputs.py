@@ -1,7 +1,7 @@
 """Pairs the outputs of a file with the tensors that its module returns: by --map, by name, by value and by order."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -24,11 +24,7 @@ def pair_outputs(original: Trace, converted: Trace, names: Mapping[str, str]) ->
                 f"--map {was}={now}: the module has no such output; it has {listed(original.outputs)}"
             )
     # The module's `output.0` is a name of our own making, so it says nothing of the file's `output_0`.
-    named = {
-        simplified(x): x
-        for x in original.outputs
-        if x.partition(".")[0] != "output" and x not in paired.values()
-    }
+    named = {simplified(x): x for x in original.outputs if not _is_unnamed(x) and x not in paired.values()}
     paired = {
         x: named.pop(simplified(x)) for x in converted.outputs if x not in paired and simplified(x) in named
     } | paired
@@ -48,9 +44,33 @@ def pair_outputs(original: Trace, converted: Trace, names: Mapping[str, str]) ->
         may_differ = not paired or len(original.outputs) == len(converted.outputs) or converted.breakdown
         options = alike or (left if may_differ else [])
         for was in options:
-            if now not in paired and not _is_another_head(original, converted, paired, was, now):
+            has_only_its_place = _is_unnamed(was) and len(original.outputs) == len(converted.outputs)
+            if now not in paired and (
+                has_only_its_place or not _is_another_head(original, converted, paired, was, now)
+            ):
                 paired[now] = was
     return {name: paired[name] for name in converted.outputs if name in paired}
+
+
+def equally_close(original: Trace, converted: Trace, now: str, options: Iterable[str]) -> list[str]:
+    """Returns those of the module's outputs that are closest to one of the file's. Several may be equal."""
+    value = converted.outputs[now]
+    alike = (
+        x for x in options if original.store.shape_of(original.outputs[x]) == converted.store.shape_of(value)
+    )
+    gaps = {was: output_gap(original[original.outputs[was]], converted, value) for was in alike}
+    least = min(gaps.values(), default=math.inf)
+    return [was for was, gap in gaps.items() if gap == least]
+
+
+def is_reordered(paired: Mapping[str, str], returned: Sequence[str]) -> bool:
+    """Tells whether the file has results that only their place names in another order than the module."""
+    places = [returned.index(was) for was in paired.values() if _is_unnamed(was)]
+    return places != sorted(places)
+
+
+def _is_unnamed(output: str) -> bool:
+    return output.partition(".")[0] == "output"
 
 
 def _is_another_head(

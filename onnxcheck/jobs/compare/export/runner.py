@@ -14,6 +14,7 @@ from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.inputs.signature import listed
 from onnxcheck.jobs.compare.export.original import ModuleOriginal
+from onnxcheck.jobs.compare.export.outputs import is_reordered
 from onnxcheck.jobs.compare.export.results import ExportResults
 from onnxcheck.jobs.compare.export.searched import ExportSearch
 from onnxcheck.jobs.compare.remedy import float_name
@@ -84,13 +85,24 @@ class ExportRunner(CompareRunner):
                 kind="signature",
                 message=f"inputs were matched by order and value: {pairs}; --map says otherwise",
             )
+        if is_reordered(module.outputs, module.returned):
+            pairs = ", ".join(f"{was}={now}" for now, was in module.outputs.items())
+            yield Note(
+                kind="signature", message=f"the file has the module's outputs in another order: {pairs}"
+            )
         if lacking := [name for name in module.returned if name not in module.outputs.values()]:
             yield Note(kind="interface", message=f"the file has no output for the module's {listed(lacking)}")
 
     def _unpaired_outputs(self) -> Gap | None:
-        """Names the file's outputs that the module does not return. A pass needs none that --outputs asks for."""
+        """Names the file's outputs that the module does not return.
+
+        A pass needs none that --outputs asks for, and none that could be a wrong form of another of the module's.
+        """
         outputs, asked = list(map(name_of, self._converted.model.graph.outputs)), self._goal.outputs
         if not self._module.outputs or not (left := [x for x in asked if x not in self._module.outputs]):
             return None
-        step = "pair it with --map, or have the module return it" if len(asked) < len(outputs) else None
+        is_essential = len(asked) < len(outputs) or set(self._module.returned) > set(
+            self._module.outputs.values()
+        )
+        step = "pair it with --map, or name the others with --outputs" if is_essential else None
         return Gap(f"the output {listed(left)}, which matches nothing that the module returns", step)

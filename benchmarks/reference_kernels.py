@@ -1,6 +1,6 @@
 """Times each reference kernel against a rival in the same run. Needs the extra `fast`, and `constriction`.
 
-python benchmarks/kernels.py
+python benchmarks/reference_kernels.py
 """
 
 import os
