@@ -20,6 +20,10 @@ class Unsupported(Exception):
     """The backend does not claim to run this op, or these types. That is no fault."""
 
 
+class Unusable(Exception):
+    """The installation is broken, as by a missing library. That ends the job, and says nothing of the model."""
+
+
 class Session(ABC):
     """One loaded model."""
 
@@ -42,6 +46,12 @@ class Backend(ABC):
     session_overhead: int = 100_000
     #: Whether it takes the option `threads=N`: the most that one run may use.
     takes_threads: bool = False
+    #: Whether it compiles each model, or each new size of one. That may take minutes, and is no hang.
+    compiles: bool = False
+    #: Whether it takes only models whose shapes are known when they are loaded.
+    needs_static_shapes: bool = False
+    #: What users should know about its results, for a note in the report.
+    caveat: str = ""
 
     def __init__(self, name: str, options: Mapping[str, str], libraries: Sequence[str]) -> None:
         self.name = name
@@ -58,6 +68,10 @@ class Backend(ABC):
 
     def versions(self) -> dict[str, str]:
         return {}
+
+    def is_spoilt_by(self, error: Exception) -> bool:
+        """Tells whether an error has left this process unfit for more, as an illegal access does on a GPU."""
+        return False
 
     def optimize(self, program: Program, scratch: Path) -> bytes | None:
         """The optimised graph, which needs no weights; None if the runtime does not show it."""

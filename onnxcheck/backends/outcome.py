@@ -15,6 +15,11 @@ class Failure:
     message: str
     loading: bool = False  # the error came from loading the model, and not from running it
     exit_status: str = ""  # of a crash: the name of the signal, or "exit code N"
+    spoils: bool = False  # the error left the device unfit for more, so the worker was replaced
+
+    @property
+    def cost_the_worker(self) -> bool:
+        return self.kind in ("crash", "timeout") or self.spoils
 
     @property
     def killed_from_outside(self) -> bool:
@@ -29,7 +34,8 @@ class Outputs:
     values: list[Value]
     elsewhere: Sequence[str] = ()  # see `base.Session`
     on_device: Sequence[str] | None = None
-    after: Failure | None = None  # a crash that did not happen again in a new worker
+    after: Failure | None = None  # a crash or device error that did not happen again in a new worker
+    folded: Sequence[str] = ()  # nodes that depend on constants alone once shapes are fixed
 
 
 Outcome = Outputs | Failure

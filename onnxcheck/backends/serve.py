@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import fcntl
 import importlib
 import os
 import signal
-import socket
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from onnxcheck.backends import wire
-from onnxcheck.backends.base import Backend, Program, Session, Unsupported
+from onnxcheck.backends import machine, store, wire
+from onnxcheck.backends.base import Backend, Program, Session, Unsupported, Unusable
 from onnxcheck.numerics.distance import distance, identical
 
 ENTRY_POINT_GROUP = "onnxcheck.backends"
@@ -38,9 +39,9 @@ class Server:
         self.sessions: dict[int, Session] = {}
         self._untrimmed = 0  # bytes of results
 
-    def start(self, name: str, options: dict[str, str], libraries: list[str]) -> dict[str, Any]:
+    def start(self, name: str, options: dict[str, str], libraries: list[Path]) -> dict[str, Any]:
         kind = _find_backend(name)
-        self.create = lambda overrides: kind(name, options | overrides, libraries)
+        self.create = lambda overrides: kind(name, options | overrides, list(map(str, libraries)))
         self.backend = backend = self.create({})
         return {
             "precision": backend.precision,
@@ -51,6 +52,9 @@ class Server:
             "tunes_parts": type(backend).load_whole is not Backend.load_whole,
             "is_ort": type(backend).__name__ == BUILT_IN["cpu"][1],
             "shows_graph": type(backend).optimize is not Backend.optimize,
+            "compiles": backend.compiles,
+            "needs_static_shapes": backend.needs_static_shapes,
+            "caveat": backend.caveat,
         }
 
     def load(
@@ -58,7 +62,9 @@ class Server:
     ) -> dict[str, Any]:
         self.release(evict)
         backend = self.create(overrides) if overrides else self.backend
-        session = self.sessions[key] = (backend.load_whole if whole else backend.load)(program)
+        session = self.sessions[key] = (backend.load_whole if whole else backend.load)(
+            store.program_of(program)
+        )
         return {"elsewhere": session.elsewhere, "on_device": session.on_device}
 
     def run(self, key: int, feeds: dict[str, Any]) -> list[Any]:
@@ -76,7 +82,10 @@ class Server:
         deadline, farthest, largest = time.monotonic() + seconds, usual, -1.0
         for _ in range(runs):
             results = self.run(key, feeds)
-            if not identical(usual, results) and (gap := distance(usual, results)) > largest:
+            if (
+                not identical(usual, results)
+                and (gap := distance(_numeric(usual), _numeric(results))) > largest
+            ):
                 farthest, largest = copy.deepcopy(results), gap  # a backend may reuse its buffers
             if time.monotonic() > deadline:
                 break
@@ -86,11 +95,33 @@ class Server:
         for key in keys:
             self.sessions.pop(key, None)
 
-    def optimize(self, program: Program, scratch: Any) -> bytes | None:
-        return self.backend.optimize(program, scratch)
+    def optimize(self, program: Program, scratch: Path | None) -> bytes | None:
+        """Without a folder of the parent's, it uses one within its relay's."""
+        if scratch:
+            return self.backend.optimize(program, scratch)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            return self.backend.optimize(store.program_of(program), Path(folder))
 
     def optimizer_passes(self, program: Program) -> list[str]:
-        return self.backend.optimizer_passes(program)
+        return self.backend.optimizer_passes(store.program_of(program))
+
+    def script(self, file: Path, libraries: list[Path]) -> None:
+        """Runs a reproducer's script, with the libraries where they are on this machine."""
+        names: dict[str, Any] = {"__name__": "reproduce", "__file__": str(file)}
+        sys.argv[:] = [str(file)]
+        try:
+            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), names)
+            names["LIBRARIES"] = list(map(str, libraries))
+            names["main"]()
+        except SystemExit as ending:
+            raise RuntimeError(str(ending.code)) from None
+        except Exception as error:
+            raise RuntimeError(f"{type(error).__name__}: {error}") from None
+
+    machine = staticmethod(machine.describe)
+    keep = staticmethod(store.keep)
+    assemble = staticmethod(store.assemble)
+    sees = staticmethod(store.sees)
 
     def answer(self, steps: list[Any]) -> dict[str, Any]:
         """Carries out requests up to the first that fails."""
@@ -100,9 +131,15 @@ class Server:
                 method, *arguments = steps.pop(0)
                 results.append(getattr(self, method)(*arguments))
         except Exception as error:
-            kind = "unsupported" if isinstance(error, Unsupported) else "error"
-            return {"results": results, "failure": [kind, str(error) or type(error).__name__]}
+            return {"results": results, "failure": [self._kind_of(error), str(error) or type(error).__name__]}
         return {"results": results}
+
+    def _kind_of(self, error: Exception) -> str:
+        if isinstance(error, Unusable):
+            return "unusable"
+        if hasattr(self, "backend") and self.backend.is_spoilt_by(error):
+            return "spoilt"
+        return "unsupported" if isinstance(error, Unsupported) else "error"
 
 
 def _find_backend(name: str) -> Callable[..., Backend]:
@@ -117,24 +154,39 @@ def _find_backend(name: str) -> Callable[..., Backend]:
     return getattr(importlib.import_module(f"onnxcheck.backends.{module}"), attribute)
 
 
+def _numeric(values: list[Any]) -> list[Any]:
+    """Replaces arrays of a type that NumPy lacks here by their codes, which are near where the numbers are."""
+    return [
+        x[x.dtype.names[0]] if getattr(x, "dtype", None) is not None and x.dtype.names else x for x in values
+    ]
+
+
 def _trim_heap() -> None:
     """glibc cannot reuse an aligned block's hole for another of that size, and each session pins one."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def _die_with_parent(lifeline: int) -> None:
-    """Has the kernel kill us when the parent's end of the pipe closes, even while a runtime hangs in C."""
-    if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    """Has Linux kill us when the parent's end of a socket closes, even while a runtime hangs in C."""
+    assert sys.platform == "linux"
+    import fcntl
+
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def main(descriptor: int) -> None:
-    _die_with_parent(0)
-    channel, server = socket.socket(fileno=descriptor).makefile("rwb"), Server()
+def main() -> None:
+    """Serves on the standard streams. A worker without a relay has its lifeline as an argument."""
+    for lifeline in sys.argv[1:]:
+        _die_with_parent(int(lifeline))
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What a runtime prints goes to the log, and what it reads is empty.
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    server = Server()
     with suppress(EOFError, ConnectionError):
         while True:
-            wire.send(channel, server.answer(wire.receive(channel)))
+            wire.send(answers, server.answer(wire.receive(requests)))
     os._exit(0)  # runtimes crash or linger in their destructors

@@ -1,8 +1,8 @@
 """Remembers which sessions a backend's process holds, and chooses those to drop."""
 
 import itertools
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 CAPACITY = 256 << 20  # bytes of sessions, for each worker
@@ -15,6 +15,13 @@ class Slot:
     number: int  # what the process calls it
     size: int  # in bytes
     placement: dict[str, Any] | None = None  # where its nodes run; None until it has loaded
+    sizes: set[str] = field(default_factory=set)  # of the inputs that it has run on
+
+    def is_new_to(self, feeds: Mapping[str, Any]) -> bool:
+        """Tells whether these are the first inputs of their shapes, for which a runtime may compile anew."""
+        known = len(self.sizes)
+        self.sizes.add(str([getattr(value, "shape", None) for value in feeds.values()]))
+        return len(self.sizes) > known
 
 
 class SessionCache:

@@ -1,31 +1,40 @@
 """Messages between the parent and a worker: a JSON header, then the raw bytes of its arrays.
 
-Nothing is pickled. A socket moves several GB/s and, unlike shared memory, has no size limit to hit and
-leaves nothing behind.
+Nothing is pickled, and nothing but a stream of bytes is needed, so the same messages cross a socket, a pipe, ssh,
+and HTTP to a browser.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from io import BufferedRWPair
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from onnxcheck.numerics import dtypes
 
 
-def send(channel: BufferedRWPair, message: Any) -> None:
+class Source(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+    def readinto(self, buffer: memoryview, /) -> int: ...
+
+
+def serialize(message: Any) -> list[Any]:
+    """Returns the buffers of bytes that make up a message. Those of arrays are no copies."""
     buffers: list[Any] = []
     header = json.dumps(_encode(message, buffers)).encode()
-    for buffer in (len(header).to_bytes(8, "little"), header, *buffers):
-        channel.write(buffer)
+    return [len(header).to_bytes(8, "little") + header, *buffers]
+
+
+def send(channel: Any, message: Any) -> None:
+    channel.writelines(serialize(message))
     channel.flush()
 
 
-def receive(channel: BufferedRWPair) -> Any:
+def receive(channel: Source) -> Any:
     """Raises EOFError when the other end is gone."""
     size = int.from_bytes(_read(channel, 8), "little")
     return _decode(json.loads(_read(channel, size)), channel)
@@ -43,13 +52,13 @@ def _encode(item: Any, buffers: list[Any]) -> Any:
         buffers.append(item)
         return {"bytes": len(item)}
     if isinstance(item, Path):
-        return {"path": str(item)}
+        return {"path": item.as_posix()}  # which Windows reads too
     if isinstance(item, dict):
         return {"dict": [[key, _encode(value, buffers)] for key, value in item.items()]}
     return [_encode(part, buffers) for part in item] if isinstance(item, list | tuple) else item
 
 
-def _decode(item: Any, channel: BufferedRWPair) -> Any:
+def _decode(item: Any, channel: Source) -> Any:
     match item:
         case list():
             return [_decode(part, channel) for part in item]
@@ -70,7 +79,7 @@ def _decode(item: Any, channel: BufferedRWPair) -> Any:
     return item
 
 
-def _read(channel: BufferedRWPair, size: int) -> bytes:
+def _read(channel: Source, size: int) -> bytes:
     if len(data := channel.read(size)) < size:
         raise EOFError
     return data

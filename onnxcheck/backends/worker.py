@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from onnxcheck import defaults
 from onnxcheck.backends.base import Program, Value
-from onnxcheck.backends.connection import Connection, Request
+from onnxcheck.backends.connection import Connection, Disconnected, Request
 from onnxcheck.backends.outcome import Failure, Outcome, Outputs
 from onnxcheck.backends.sessions import CAPACITY, SessionCache, Slot
 from onnxcheck.backends.spec import Spec
@@ -18,6 +18,10 @@ from onnxcheck.files import scratch_folder
 
 #: A whole model may take this many times the timeout of one region.
 WHOLE_PATIENCE = 10
+#: The seconds that a backend which compiles may take over that, beside the timeout, unless `build=` says otherwise.
+BUILD_SECONDS = 900
+
+T = TypeVar("T")
 
 
 class Repeats(NamedTuple):
@@ -79,7 +83,7 @@ class Worker:
 
     @cached_property
     def _info(self) -> dict[str, Any]:
-        return self._connection.started()
+        return self._reconnecting(self._connection.started)
 
     @property
     def precision(self) -> Any:
@@ -118,32 +122,40 @@ class Worker:
     def is_ort(self) -> bool:
         return self._info["is_ort"]
 
+    @property
+    def needs_static_shapes(self) -> bool:
+        return self._info["needs_static_shapes"]
+
+    @property
+    def caveat(self) -> str:
+        return self._info["caveat"]
+
+    @property
+    def build_seconds(self) -> float:
+        """The time that a model may take to compile, which does not count toward the timeout."""
+        return float(self.spec.get("build") or BUILD_SECONDS * self._info["compiles"])
+
+    @cached_property
+    def machine(self) -> dict[str, str]:
+        """The system and hardware that the backend runs on."""
+        answer = self._ask("machine")
+        return {} if isinstance(answer, Failure) else answer
+
     def run(self, job: Job) -> Outcome:
         self.submit(job)
         return self.collect(job)
 
     def submit(self, job: Job) -> None:
         """Starts a job, so that two workers can run at the same time. `collect` must follow."""
-        overhead = self._connection.started()["session_overhead"]
-        requests: list[Request] = []
-        slot = self._sessions.take(job.key)
-        if slot is None:
-            program = job.program()
-            size = len(program) if isinstance(program, bytes) else job.size
-            slot = self._sessions.new_slot(overhead + size)
-            evicted = self._sessions.make_room(slot.size)
-            requests.append(["load", slot.number, program, job.whole, self._overrides, evicted])
-        self._running = slot
-        run = ["repeat" if job.repeats else "run", slot.number, dict(job.feeds), *(job.repeats or ())]
-        self._connection.send(*requests, run)
+        self._reconnecting(lambda: self._submit_once(job))
 
     def collect(self, job: Job) -> Outcome:
-        """Waits for a submitted job. A crash counts only if it happens again in a new process."""
-        outcome = self._collect_once(job)
-        if isinstance(outcome, Failure) and outcome.kind == "crash":
+        """Waits for a submitted job. A crash or device error counts only if it happens again in a new process."""
+        outcome = self._collect(job)
+        if isinstance(outcome, Failure) and (outcome.kind == "crash" or outcome.spoils):
             # An earlier job may have damaged the process, or someone else may have killed it.
             self.submit(job)
-            again = self._collect_once(job)
+            again = self._collect(job)
             return replace(again, after=outcome) if isinstance(again, Outputs) else again
         return outcome
 
@@ -154,12 +166,14 @@ class Worker:
     def placement(self, program: Program) -> Outputs | Failure:
         """Loads without running, for a model whose run gave no answer. The result has no values."""
         number = self._sessions.new_slot(0).number
-        answer = self._ask("load", number, program, False, self._overrides, [])
+        answer = self._ask_about(program, lambda sent: ["load", number, sent, False, self._overrides, []])
         self._ask("release", [number])
         return answer if isinstance(answer, Failure) else Outputs([], **answer)
 
     def optimize_ahead(self, file: Path) -> None:
         """Has a worker that is still starting go on to `optimize`, while the caller imports and loads."""
+        if not self._connection.is_direct:
+            return
         cleanup = ExitStack()
         request = ["optimize", file, cleanup.enter_context(scratch_folder())]
         future = self._connection.ask_early(request, self.timeout * WHOLE_PATIENCE)
@@ -168,25 +182,49 @@ class Worker:
 
     def optimize(self, program: Program) -> bytes | Failure | None:
         """Returns the graph as the backend's optimiser leaves it; None if the backend does not show it."""
-        self._connection.started()
+        if not self.shows_graph:
+            return None
         future = self._optimized_ahead.pop(program, None) if isinstance(program, Path) else None
         if future and not future.cancelled():
             return future.result()
-        with scratch_folder() as scratch:
-            return self._ask("optimize", program, scratch, patience=WHOLE_PATIENCE)
+        with scratch_folder() if self._connection.is_direct else nullcontext() as scratch:
+            return self._ask_about(program, lambda sent: ["optimize", sent, scratch], WHOLE_PATIENCE)
 
     def optimizer_passes(self, program: Program) -> list[str]:
-        names = self._ask("optimizer_passes", program)
+        names = self._ask_about(program, lambda sent: ["optimizer_passes", sent])
         return [] if isinstance(names, Failure) else names
+
+    def _submit_once(self, job: Job) -> None:
+        self._connection.started()
+        requests: list[Request] = []
+        slot = self._sessions.take(job.key)
+        if slot is None:
+            program = job.program()
+            size = len(program) if isinstance(program, bytes) else job.size
+            sent = self._connection.program(program)
+            slot = self._sessions.new_slot(self._info["session_overhead"] + size)
+            evicted = self._sessions.make_room(slot.size)
+            requests.append(["load", slot.number, sent, job.whole, self._overrides, evicted])
+        self._running = slot
+        run = ["repeat" if job.repeats else "run", slot.number, dict(job.feeds), *(job.repeats or ())]
+        self._connection.send(*requests, run)
+
+    def _collect(self, job: Job) -> Outcome:
+        try:
+            return self._collect_once(job)
+        except Disconnected:
+            self.restart()
+            self._submit_once(job)
+            return self._collect_once(job)
 
     def _collect_once(self, job: Job) -> Outcome:
         slot = self._running
         repeating = job.repeats.seconds if job.repeats else 0
-        results, failure = self._connection.receive(self.timeout * job.patience + repeating)
+        building = self.build_seconds if self.build_seconds and slot.is_new_to(job.feeds) else 0
+        results, failure = self._connection.receive(self.timeout * job.patience + repeating + building)
         if slot.placement is None and results:
             slot.placement = results[0]
-        replaced = failure is not None and failure.kind in ("crash", "timeout")
-        if slot.placement is not None and not replaced:
+        if slot.placement is not None and not (failure and failure.cost_the_worker):
             if job.key is None:
                 self._ask("release", [slot.number])
             else:
@@ -200,5 +238,20 @@ class Worker:
             )
         return Outputs(values, **(slot.placement or {}))
 
-    def _ask(self, *request: Any, patience: float = 1) -> Any:
-        return self._connection.ask(list(request), self.timeout * patience)
+    def _ask(self, *request: Any) -> Any:
+        return self._reconnecting(lambda: self._connection.ask(request, self.timeout))
+
+    def _ask_about(self, program: Program, request: Callable[[Any], Request], patience: float = 1) -> Any:
+        """Asks for something that loads a program. `request` gets what stands for that."""
+        timeout = self.timeout * patience + self.build_seconds
+        return self._reconnecting(
+            lambda: self._connection.ask(request(self._connection.program(program)), timeout)
+        )
+
+    def _reconnecting(self, action: Callable[[], T]) -> T:
+        """Tries once more on a new line if the old one drops. A second drop ends the job, and blames no model."""
+        try:
+            return action()
+        except Disconnected:
+            self.restart()
+            return action()

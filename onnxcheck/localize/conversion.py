@@ -97,7 +97,10 @@ def _tensors(value: Value) -> list[Array]:
 
 def _script(parts: Counterparts, pair: Pair, right: Value, test: Mapping[str, object]) -> str:
     reference, candidate, view = pair.reference.spec, pair.candidate.spec, parts.view
-    runs_both = reference.python == candidate.python and reference.name != "oracle"
+    runs_both = (reference.host, reference.python) == (
+        candidate.host,
+        candidate.python,
+    ) and reference.name != "oracle"
     held_as = view.converted or getattr(right, "dtype", None)
     settings = {
         "original": (reference.name, reference.backend_options) if runs_both else None,

@@ -1,10 +1,7 @@
 """Words the README of a reproducer."""
 
-import os
-import platform
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Finding, Symptom
@@ -44,12 +41,5 @@ def environment(backend: Worker, opsets: Mapping[str, int]) -> list[str]:
         f"backend:  {backend.spec.storable()}",
         *(f"{package}: {version}" for package, version in backend.versions.items()),
         f"opset:    {opsets.get('')}",
-        f"system:   {platform.platform()}, Python {platform.python_version()}",
-        f"hardware: {_processor()}, {os.cpu_count()} cores",
+        *(f"{part + ':':9} {description}" for part, description in backend.machine.items()),
     ]
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()

@@ -1,6 +1,5 @@
 """Makes the stand-alone script of a reproducer from templates, and proves that it shows the fault."""
 
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
@@ -9,6 +8,7 @@ from string import Template
 
 import numpy as np
 
+from onnxcheck.backends.scripts import run_script
 from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Symptom
 from onnxcheck.numerics.dtypes import Array, is_float
@@ -22,7 +22,7 @@ def fill(template: str, backends: Sequence[Worker], settings: Mapping[str, objec
     """Returns a script that can run these backends. `settings` go in as literals, and so stay data."""
     shared = {
         "libraries": backends[0].libraries,
-        "timeout": backends[0].timeout + 5,  # it includes importing the runtime
+        "timeout": backends[-1].timeout + backends[-1].build_seconds + 5,  # it includes importing the runtime
     }
     return Template(_template(template)).substitute(
         {key: repr(value) for key, value in {**shared, **settings}.items()},
@@ -60,18 +60,13 @@ def worst_element(right: Array, got: Array, symptom: Symptom) -> tuple[tuple[int
 
 
 def verify(script: Path, backend: Worker, symptom: Symptom) -> str:
-    """Runs a script with the backend's Python. Returns what went wrong, unless it showed the fault."""
-    command = [backend.spec.python or sys.executable, "-B", str(script)]
-    patience = backend.timeout + _START_UP
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=patience, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return "the reproducer did not finish"
-    last_line = "".join(done.stderr.strip().splitlines()[-1:])
-    if not done.returncode:
+    """Runs a script in a new process where the backend runs. Returns what went wrong, unless it showed the fault."""
+    failure = run_script(backend, script, backend.timeout + backend.build_seconds + _START_UP)
+    if failure is None:
         return "the reproducer does not show the fault in a new process"
+    if failure.kind == "timeout":
+        return "the reproducer did not finish"
+    last_line = failure.message
     wrong_result = symptom.kind not in ("error", "crash", "timeout")
     ending = last_line.partition(":")[0]  # the name of an exception, or the script's own marker
     if ending == ModuleNotFoundError.__name__ or (wrong_result and ending != _FAULT_MARKER):
@@ -95,4 +90,4 @@ def _family(backend: Worker) -> str:
 
 
 def _template(name: str) -> str:
-    return (files(__package__) / "templates" / f"{name}.txt").read_text()
+    return (files(__package__) / "templates" / f"{name}.txt").read_text("utf-8")

@@ -1,7 +1,8 @@
 """ONNX element types as NumPy types.
 
 Workers import this in environments that hold only a runtime and NumPy, so it does not use onnx, and
-imports ml_dtypes only when a narrow type turns up.
+imports ml_dtypes only when a narrow type turns up. Without that, such a type is a record of one field, which
+has the type's name and holds its bits. That is enough to hand it to a runtime and back.
 """
 
 from __future__ import annotations
@@ -31,8 +32,10 @@ def from_onnx(code: int) -> np.dtype[Any]:
         raise ValueError(f"{code} is not a known ONNX element type")
     if code < _CODES["bfloat16"]:
         return np.dtype(_NAMES[code])
-    import ml_dtypes
-
+    try:
+        import ml_dtypes
+    except ModuleNotFoundError:
+        return np.dtype([(_NAMES[code], np.uint16 if _NAMES[code] == "bfloat16" else np.uint8)])
     return np.dtype(getattr(ml_dtypes, _NAMES[code]))
 
 
@@ -42,15 +45,27 @@ def to_onnx(dtype: DTypeLike) -> int:
 
 @cache  # NumPy takes 20 us to name a type
 def _code(dtype: np.dtype[Any]) -> int:
-    name = "object" if dtype.kind in "SUT" else dtype.name
+    name = "object" if dtype.kind in "SUT" else _name(dtype)
     if name not in _CODES:
         raise ValueError(f"ONNX has no element type for {dtype}")
     return _CODES[name]
 
 
 def is_narrow(dtype: np.dtype[Any]) -> bool:
-    """Whether the type comes from ml_dtypes."""
-    return dtype.isbuiltin == 2
+    """Whether the type comes from ml_dtypes, or stands for one that does."""
+    return dtype.isbuiltin == 2 or _is_stand_in(dtype)
+
+
+def _is_stand_in(dtype: np.dtype[Any]) -> bool:
+    return (
+        dtype.names is not None
+        and len(dtype.names) == 1
+        and _CODES.get(dtype.names[0], 0) >= _CODES["bfloat16"]
+    )
+
+
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.names[0] if dtype.names and _is_stand_in(dtype) else dtype.name
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -91,7 +106,7 @@ def unpack_rows(raw: NDArray[np.uint8], rows: int, bits: int, count: int) -> NDA
 
 
 def _bits(dtype: np.dtype[Any]) -> int:
-    return _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) if is_narrow(dtype) else 8 * dtype.itemsize
+    return _PACKED_BITS.get(_name(dtype), 8 * dtype.itemsize) if is_narrow(dtype) else 8 * dtype.itemsize
 
 
 def is_float_tensor(value: object) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxcheck import defaults
+from onnxcheck.backends.connection import Unavailable
 from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath, claiming
 from onnxcheck.findings import Report
@@ -96,6 +97,8 @@ def check(
         space = InputSpace(loaded.model, dims or {}, shapes or {}, seed)
         try:
             return CheckRunner(loaded, plan, pair, settings).run(samples, space, started)
+        except Unavailable:
+            raise
         except InputError:
             if report := report_on_misdeclared(loaded, pair, samples, started):
                 add_witnesses(report, samples, settings)

@@ -1,7 +1,7 @@
 """Runs an instrumented model in ONNX Runtime, and calls back for each step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import onnx
 import onnxruntime as ort
@@ -80,7 +80,10 @@ class Host:
         # On a thread of its own, so that Ctrl-C arrives here and not inside a callback from C.
         with ThreadPoolExecutor(1) as pool:
             try:
-                return pool.submit(host).result()
+                running = pool.submit(host)
+                while wait([running], 0.2).not_done:  # Windows lets Ctrl-C through only between waits
+                    pass
+                return running.result()
             except (KeyboardInterrupt, SystemExit) as error:
                 raised.append(error)
                 interrupt()

@@ -17,6 +17,7 @@ from onnxcheck.align.signature import Rejected
 from onnxcheck.align.store import Store
 from onnxcheck.align.views import Layout, View
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.connection import Unavailable
 from onnxcheck.errors import InputError
 from onnxcheck.findings import Finding, Note
 from onnxcheck.graph.region import name_of
@@ -135,6 +136,8 @@ class CompareSearch(SearchStage):
             with Store() as store:
                 try:
                     sample = SearchedSample(self._comparison, self._results, trial, number, store, pairing)
+                except Unavailable:
+                    raise
                 except InputError:  # the reference took the whole model, but not each of its nodes
                     return False
                 sample.judge_sites(gap, self._ledger.has_run)

@@ -1,0 +1,80 @@
+"""Finds the weights in a serialised ONNX model without onnx, which a worker may not have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# For each message of onnx.proto on the way to a tensor: its fields that lead on, and the messages in them.
+_LEADS_TO = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+}
+_DATA_FIELDS = (4, 5, 7, 9, 10, 11)  # of a tensor: raw_data, and the packed lists of numbers
+_EXTERNAL_DATA = 13
+_VARINT, _WITH_LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+def weight_spans(model: memoryview) -> Iterator[Span]:
+    """Yields where the elements of each tensor lie, in order."""
+    for tensor in _tensors(model, Span(0, len(model)), "model"):
+        yield from (span for number, span in _fields(model, tensor) if number in _DATA_FIELDS)
+
+
+def external_data(model: memoryview) -> dict[str, list[Span]]:
+    """Returns each file that holds weights of the model, and where in it lie those that state their length."""
+    files: dict[str, list[Span]] = {}
+    for tensor in _tensors(model, Span(0, len(model)), "model"):
+        pairs = (dict(_fields(model, x)) for number, x in _fields(model, tensor) if number == _EXTERNAL_DATA)
+        entries = {_text(model, pair[1]): _text(model, pair[2]) for pair in pairs if pair.keys() >= {1, 2}}
+        if "location" in entries:
+            start = int(entries.get("offset", 0))
+            files.setdefault(entries["location"], []).append(
+                Span(start, start + int(entries.get("length", 0)))
+            )
+    return files
+
+
+def _tensors(data: memoryview, message: Span, kind: str) -> Iterator[Span]:
+    if kind == "tensor":
+        yield message
+        return
+    for number, span in _fields(data, message):
+        if number in _LEADS_TO[kind]:
+            yield from _tensors(data, span, _LEADS_TO[kind][number])
+
+
+def _fields(data: memoryview, message: Span) -> Iterator[tuple[int, Span]]:
+    """Yields the fields that have a length. It stops at damage, which is for the runtime to report."""
+    position = message.start
+    while position < message.end:
+        tag, position = _varint(data, position)
+        if tag & 7 == _VARINT:
+            _, position = _varint(data, position)
+        elif tag & 7 == _WITH_LENGTH:
+            length, start = _varint(data, position)
+            if (position := start + length) <= message.end:
+                yield tag >> 3, Span(start, position)
+        else:
+            position += _FIXED_BYTES.get(tag & 7, len(data))
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, position + count + 1
+    return 0, len(data) + 1
+
+
+def _text(data: memoryview, span: Span) -> str:
+    return bytes(data[span.start : span.end]).decode(errors="replace")
