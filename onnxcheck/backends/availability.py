@@ -1,7 +1,7 @@
 """Which backends run here, and how to get those that do not."""
 
 from contextlib import ExitStack
-from importlib.metadata import distributions, entry_points
+from importlib.metadata import entry_points
 
 from msgspec import Struct
 
@@ -23,11 +23,11 @@ def list_backends() -> list[Availability]:
     """Starts each backend in a worker, since being installed does not mean that it works."""
     import onnxruntime
 
-    packages = (package.name.replace("_", "-").lower() for package in distributions() if package.name)
-    plugins = [
-        name.removeprefix("onnxruntime-ep-") for name in packages if name.startswith("onnxruntime-ep-")
-    ]
-    providers = [name for name in onnxruntime.get_available_providers() if name != "AzureExecutionProvider"]
+    from onnxcheck.backends import ort_plugins
+
+    listed = onnxruntime.get_available_providers() if hasattr(onnxruntime, "get_available_providers") else []
+    providers = [name for name in listed if name != "AzureExecutionProvider"]
+    plugins = ort_plugins.installed()
     names = [*BUILT_IN, *_WELL_KNOWN, *providers, *plugins, *entry_points(group=ENTRY_POINT_GROUP).names]
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(spec)) for spec in dict.fromkeys(map(Spec.parse, names))]
@@ -40,4 +40,5 @@ def _availability(worker: Worker) -> Availability:
     except Unavailable as error:
         return Availability(worker.spec.name, False, error.reason)
     facts += [f"computes float32 in {worker.precision}"] if worker.precision != "f32" else []
+    facts += [worker.caveat] if worker.caveat else []
     return Availability(worker.spec.name, True, ", ".join(facts) or "built in")

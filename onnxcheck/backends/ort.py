@@ -2,48 +2,37 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
-from onnxcheck.backends import ort_values
+from onnxcheck.backends import ort_plugins, ort_values, ort_wheels
 from onnxcheck.backends.base import Backend, Program, Session, Unsupported, Value
+from onnxcheck.backends.ort_errors import classified, is_out_of_memory
+from onnxcheck.backends.ort_log import first_error, log_of
+from onnxcheck.backends.ort_passes import pass_names
+from onnxcheck.backends.providers import how_to_get, plain, precision_of, traits_of
+from onnxcheck.backends.trial import TRIAL, TRIAL_FEEDS
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-PACKAGES = {
-    "cuda": "onnxruntime-gpu",
-    "tensorrt": "onnxruntime-gpu",
-    "openvino": "onnxruntime-openvino",
-    "dml": "onnxruntime-directml",
-    "qnn": "onnxruntime-qnn",
-    "migraphx": "onnxruntime-migraphx",
-}
-_NO_KERNEL = re.compile(
-    r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for|not supported|[Uu]nsupported"
-    r"|not (yet )?(been )?implemented|only supports? |does(n't| not) support|ValidateOpsetForDomain"
-    r"|Only .* are supported|Provider type for .* is not set"  # the second, where a plugin is the provider
-)
-# y = Relu(x) on float[2], opset 14, serialised: workers do not import onnx.
-_TRIAL = bytes.fromhex(
-    "08073a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a020802"
-    "620f0a0179120a0a08080112040a02080242040a00100e"
-)
 
 
 class OrtSession(Session):
     def __init__(self, session: ort.InferenceSession, provider: str) -> None:
-        self._session = session
+        self._session, self._is_on_device = session, provider != CPU
         if provider != CPU:
             parts = session.get_provider_graph_assignment_info()
             placed = [(part.ep_name, node.name) for part in parts for node in part.get_nodes()]
@@ -54,7 +43,7 @@ class OrtSession(Session):
         try:
             return ort_values.run(self._session, feeds)
         except Exception as error:
-            raise _classified(error) from None
+            raise classified(error, on_device=self._is_on_device) from None
 
 
 class OrtBackend(Backend):
@@ -62,38 +51,49 @@ class OrtBackend(Backend):
 
     def __init__(self, name: str, options: Mapping[str, str], libraries: Sequence[str]) -> None:
         super().__init__(name, options, libraries)
+        if not hasattr(ort, "get_available_providers"):
+            raise RuntimeError(ort_wheels.clash(is_broken=True) or "ONNX Runtime's files are missing")
         self.level = self.options.pop("opt", "all")
         self.disabled = [name for name in self.options.pop("disable", "").split("+") if name]
         self.threads = _thread_count(self.options.pop("threads", "0"))
         self.entries = {key: self.options.pop(key) for key in options if key.startswith("session.")}
         self.plugin: Any = None
+        self.device: Any = None  # the plugin's
         ort.set_default_logger_severity(4)
         self.provider = self._find_provider()
-        self.precision = _precision(name, self.options)
         if self.provider == CPU and self.options:
             raise ValueError(f"it has no option {next(iter(self.options))!r}")
-        if self.provider != CPU:
-            self.session_overhead = 2 << 20
-        # A provider can be listed and still not work: no driver, no adapter, a bad option or library.
-        try:
-            trial = self._create(_TRIAL, self.settings())
-        except Exception as error:
-            raise RuntimeError(f"{_ADVICE.get(name, '')}{error}") from None
-        if self.provider not in trial.get_providers():
-            raise RuntimeError(f"{self.provider} did not start; check its options, driver and libraries")
+        traits = traits_of(self.provider)
+        self.session_overhead, self.compiles = traits.session_overhead, traits.compiles
+        self.needs_static_shapes, self.caveat = (
+            traits.needs_static_shapes,
+            ort_wheels.clash() or traits.caveat,
+        )
+        kind = ort_plugins.kind_of(self.device) if self.plugin else ""
+        self.precision = precision_of(self.provider, self.options, kind)
+        if traits.uses_cuda:
+            _preload_cuda()
+        self._fill_in_options()
+        self._trial = self._try_out(traits.advice)
 
     def versions(self) -> dict[str, str]:
-        plugin = (
-            {self.plugin.__name__: self.plugin.__version__} if hasattr(self.plugin, "__version__") else {}
-        )
-        return {"onnxruntime": ort.__version__, **plugin}
+        versions = {"onnxruntime": ort.__version__}
+        if hasattr(self.plugin, "__version__"):
+            versions[self.plugin.__name__] = self.plugin.__version__
+        return versions | ({"device": ort_plugins.described(self.device)} if self.plugin else {})
+
+    def is_spoilt_by(self, error: Exception) -> bool:
+        """A device's errors can last until the process ends, and its memory may be full of other sessions."""
+        if self.provider == CPU:
+            return False
+        try:
+            self._trial.run(TRIAL_FEEDS)
+        except Exception:
+            return True
+        return is_out_of_memory(error)
 
     def load(self, program: Program) -> Session:
-        settings = self.settings()
-        # A thread pool costs 17 ms to make, and an arena holds on to the largest tensors ever seen.
-        settings.intra_op_num_threads = 1
-        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
-        return OrtSession(self._create(program, settings), self.provider)
+        return OrtSession(self._create(program, self._settings_of_a_part()), self.provider)
 
     def load_whole(self, program: Program) -> Session:
         settings = self.settings()
@@ -101,10 +101,13 @@ class OrtBackend(Backend):
         return OrtSession(self._create(program, settings), self.provider)
 
     def optimize(self, program: Program, scratch: Path) -> bytes | None:
+        if self.compiles:  # it would compile the whole model, and then refuse to save that
+            return None
         settings, saved = self.settings(), scratch / "optimized.onnx"
         settings.intra_op_num_threads = 1
         settings.optimized_model_filepath = str(saved)
-        (scratch / "weights").symlink_to(os.devnull)
+        if os.name == "posix":  # Windows lets few users make links, and writes the weights out
+            (scratch / "weights").symlink_to(os.devnull)
         settings.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", "weights"
         )
@@ -113,11 +116,11 @@ class OrtBackend(Backend):
         return saved.read_bytes()
 
     def optimizer_passes(self, program: Program) -> list[str]:
-        from onnxcheck.backends.ort_passes import pass_names
-
         settings = self.settings()
         settings.log_severity_level = 0
-        return pass_names(lambda: self._create(program, settings))
+        built = Path(ort.__file__).parent.glob("capi/onnxruntime_pybind11_state*")
+        library = next(file for file in built if file.suffix in (".so", ".pyd"))
+        return pass_names(log_of(lambda: self._create(program, settings)), library)
 
     def settings(self) -> ort.SessionOptions:
         settings = ort.SessionOptions()
@@ -133,85 +136,95 @@ class OrtBackend(Backend):
 
     def _create(self, program: Program, settings: ort.SessionOptions) -> ort.InferenceSession:
         if self.plugin:
-            settings.add_provider_for_devices(self._plugin_devices()[:1], self.options)
+            settings.add_provider_for_devices([self.device], self.options)
         try:
             return ort.InferenceSession(
                 program,
                 settings,
-                providers=None if self.plugin else [(self.provider, self.options)],
+                providers=None if self.plugin else self._providers(),
                 disabled_optimizers=self.disabled,
                 enable_fallback=False,
                 read_config_from_model=False,
             )
         except Exception as error:
-            failure = _classified(error)
-        plain = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if isinstance(failure, Unsupported) and settings.graph_optimization_level != plain:
+            failure = classified(error, on_device=self.provider != CPU)
+        as_written = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if isinstance(failure, Unsupported) and settings.graph_optimization_level != as_written:
             # If it loads as written, the optimiser made a node that has no kernel, and that is a fault.
             settings = self.settings()
-            settings.graph_optimization_level = plain
+            settings.graph_optimization_level = as_written
             self._create(program, settings)
             raise RuntimeError(str(failure))
         raise failure
 
+    def _providers(self) -> list[tuple[str, dict[str, str]]]:
+        """TensorRT is deployed with CUDA behind it. What runs there still counts as a fallback."""
+        providers = [(self.provider, self.options)]
+        if self.provider == TENSORRT and CUDA in ort.get_available_providers():
+            providers.append((CUDA, {"device_id": self.options.get("device_id", "0")}))
+        return providers
+
     def _find_provider(self) -> str:
-        if built_in := short_names(ort.get_available_providers()).get(self.name):
-            return built_in
-        module = f"onnxruntime_ep_{self.name.replace('-', '_').replace('.', '_')}"
+        built_in = {plain(provider): provider for provider in ort.get_available_providers()}
+        # Once a plugin is registered, the runtime may list it with its own.
+        if plain(self.name) in built_in and not ort_plugins.is_registered(built_in[plain(self.name)]):
+            return built_in[plain(self.name)]
+        self.plugin = ort_plugins.find(self.name)
+        if self.plugin:
+            self.device = ort_plugins.device_of(self.plugin, self.options.pop("device", ""))
+            return self.plugin.get_ep_name()
+        if traits_of(self.name).package or plain(self.name) in map(plain, ort.get_all_providers()):
+            clash = "" if traits_of(self.name).is_plugin else ort_wheels.clash()
+            raise RuntimeError(clash or how_to_get(self.name))
+        raise RuntimeError("no backend has this name; `onnxcheck backends` lists them")
+
+    def _fill_in_options(self) -> None:
+        if plain(self.provider) == "qnn" and "backend_path" not in self.options:
+            self.options.setdefault("backend_type", "htp")
+        if self.provider == TENSORRT and "trt_timing_cache_enable" not in self.options:
+            # Regions share their layers, and timing those is most of a build. The folder is the relay's.
+            self.options["trt_timing_cache_enable"] = "True"
+            self.options.setdefault("trt_timing_cache_path", tempfile.gettempdir())
+
+    def _try_out(self, advice: str) -> OrtSession:
+        """Runs a small model. A provider can be listed and still lack a driver, a library or kernels for its chip."""
         try:
-            self.plugin = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if error.name != module:
-                raise
-            raise RuntimeError(self._how_to_get()) from None
-        if not self._plugin_devices():
-            ort.register_execution_provider_library(self.name, self.plugin.get_library_path())
-        if not self._plugin_devices():
-            raise RuntimeError(f"the plugin {module} finds no device on this machine")
-        return self.plugin.get_ep_name()
+            session = self._create(TRIAL, self._settings_of_a_part())
+            if self.provider not in session.get_providers():
+                cause = self._why_it_did_not_start() or "check its options, driver and libraries"
+                raise RuntimeError(f"{self.provider} did not start: {cause}")
+            trial = OrtSession(session, self.provider)
+            trial.run(TRIAL_FEEDS)
+        except Exception as error:
+            raise RuntimeError(f"{advice}{error}") from None
+        return trial
 
-    def _plugin_devices(self) -> list[Any]:
-        return [device for device in ort.get_ep_devices() if device.ep_name == self.plugin.get_ep_name()]
+    def _why_it_did_not_start(self) -> str:
+        """The runtime only logs that, and goes on with the CPU."""
+        settings = self._settings_of_a_part()
+        settings.log_severity_level = 2
+        ort.set_default_logger_severity(2)
+        try:
+            return first_error(log_of(lambda: self._create(TRIAL, settings)))
+        finally:
+            ort.set_default_logger_severity(4)
 
-    def _how_to_get(self) -> str:
-        if self.name == "webgpu":
-            return "install it with: pip install onnxruntime-ep-webgpu"
-        if self.name in PACKAGES or self.name in short_names(ort.get_all_providers()):
-            package = PACKAGES.get(self.name, "a build of ONNX Runtime that has it")
-            return (
-                f"install {package} in an environment of its own, and give {self.name}:python=ENV/bin/python"
-            )
-        return "no backend has this name; `onnxcheck backends` lists them"
-
-
-_ADVICE = {
-    "webgpu": "it needs a GPU driver or, in software, Mesa's lavapipe and "
-    "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 (see docs/backends.md). "
-}
+    def _settings_of_a_part(self) -> ort.SessionOptions:
+        settings = self.settings()
+        # A thread pool costs 17 ms to make, and an arena holds on to the largest tensors ever seen.
+        settings.intra_op_num_threads = 1
+        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+        return settings
 
 
-def short_names(providers: Sequence[str]) -> dict[str, str]:
-    return {provider.lower().removesuffix("executionprovider"): provider for provider in providers}
+@cache
+def _preload_cuda() -> None:
+    """Loads CUDA and cuDNN from their pip packages, where the system's loader does not look."""
+    with suppress(Exception):  # the trial says what is missing
+        ort.preload_dlls()
 
 
 def _thread_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,3}", text):
         raise ValueError("threads must be a whole number from 0, which is the default, to 999")
     return int(text)
-
-
-def _classified(error: Exception) -> Exception:
-    return Unsupported(str(error)) if _NO_KERNEL.search(str(error)) else error
-
-
-def _precision(name: str, options: Mapping[str, str]) -> str:
-    """What each provider documents that it does with float32."""
-
-    def enabled(key: str, default: str = "0") -> bool:
-        return options.get(key, default).lower() in ("1", "true")
-
-    if enabled("trt_fp16_enable") or options.get("precision", "").upper() == "FP16":
-        return "f16"
-    if enabled("trt_bf16_enable"):
-        return "bf16"
-    return "tf32" if name == "tensorrt" or (name == "cuda" and enabled("use_tf32", "1")) else "f32"

@@ -2,46 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import re
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import onnxruntime as ort
-
 _WORDS = rb"Fus|Elimin|Rewrite|Remov|Transform|Optimiz|Propagat|Fold|Shar|Decompos"
+_NAME = rb"([A-Z][A-Za-z0-9_]{5,60}?)"
+# A string; a class's name as GCC and Clang write it; and as Microsoft's compiler does.
+_PATTERNS = (
+    rb"\0(?:N11onnxruntime\d\d)?" + _NAME + rb"(?:(?<=[a-z])E)?(?=\0)",
+    rb"\?AV" + _NAME + rb"@onnxruntime@@",
+)
 
 
-def pass_names(load_verbosely: Callable[[], object]) -> list[str]:
-    """Too many do no harm: a name that is no pass is ignored."""
-    logged = re.findall(
-        r"GraphTransformer (\w+) modified|Applying graph transformer (\w+)", _stderr_of(load_verbosely)
-    )
-    return sorted({*(first or second for first, second in logged), *_names_in_library()})
-
-
-def _stderr_of(action: Callable[[], object]) -> str:
-    with tempfile.TemporaryFile() as log:
-        saved = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            with suppress(Exception):  # the fault under study may be that it does not load
-                action()
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-        log.seek(0)
-        return log.read().decode(errors="replace")
+def pass_names(verbose_log: str, library: Path) -> list[str]:
+    """Returns the passes in the log of a load, and in the runtime's own file. A name that is no pass is ignored."""
+    logged = re.findall(r"GraphTransformer (\w+) modified|Applying graph transformer (\w+)", verbose_log)
+    return sorted({*(first or second for first, second in logged), *_names_in(library)})
 
 
 @cache
-def _names_in_library() -> frozenset[str]:
+def _names_in(library: Path) -> frozenset[str]:
     """The log leaves out rewrite rules. Their names are among the library's strings or its class names."""
-    library = next(Path(ort.__file__).parent.glob("capi/onnxruntime_pybind11_state*.so")).read_bytes()
-    strings = re.findall(
-        rb"\0(?:N11onnxruntime\d\d)?([A-Z][A-Za-z0-9_]{5,60}?)(?:(?<=[a-z])E)?(?=\0)", library
-    )
+    content = library.read_bytes()
+    strings = (name for pattern in _PATTERNS for name in re.findall(pattern, content))
     return frozenset(name.decode() for name in strings if re.search(_WORDS, name))

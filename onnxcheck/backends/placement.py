@@ -12,5 +12,5 @@ def fell_back(region: Region, outputs: Outputs) -> set[str]:
     if not proved or elsewhere - names:
         return names - proved
     # A node that is listed nowhere was fused into another, or folded on the CPU.
-    folded = {name_of(node) for node in foldable(region.nodes)} - proved
+    folded = {*map(name_of, foldable(region.nodes)), *names.intersection(outputs.folded)} - proved
     return elsewhere | folded | (names - proved if elsewhere and proved <= names else set())

@@ -55,6 +55,7 @@ class Server:
             "compiles": backend.compiles,
             "needs_static_shapes": backend.needs_static_shapes,
             "caveat": backend.caveat,
+            "plugin": getattr(getattr(backend, "plugin", None), "__name__", ""),
         }
 
     def load(

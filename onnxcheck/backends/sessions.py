@@ -3,9 +3,16 @@
 import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 CAPACITY = 256 << 20  # bytes of sessions, for each worker
+
+
+class Fixed(NamedTuple):
+    """What became constant when a model was given static shapes."""
+
+    inputs: frozenset[str] = frozenset()
+    nodes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -15,6 +22,7 @@ class Slot:
     number: int  # what the process calls it
     size: int  # in bytes
     placement: dict[str, Any] | None = None  # where its nodes run; None until it has loaded
+    fixed: Fixed = field(default_factory=Fixed)
     sizes: set[str] = field(default_factory=set)  # of the inputs that it has run on
 
     def is_new_to(self, feeds: Mapping[str, Any]) -> bool:

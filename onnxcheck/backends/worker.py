@@ -12,7 +12,7 @@ from onnxcheck import defaults
 from onnxcheck.backends.base import Program, Value
 from onnxcheck.backends.connection import Connection, Disconnected, Request
 from onnxcheck.backends.outcome import Failure, Outcome, Outputs
-from onnxcheck.backends.sessions import CAPACITY, SessionCache, Slot
+from onnxcheck.backends.sessions import CAPACITY, Fixed, SessionCache, Slot
 from onnxcheck.backends.spec import Spec
 from onnxcheck.files import scratch_folder
 
@@ -45,6 +45,11 @@ class Job:
     size: int = CAPACITY  # the bytes of its weights, if the program is a file
     repeats: Repeats | None = None
 
+    @property
+    def is_part(self) -> bool:
+        """Whether its inputs may be what other nodes have computed. Only parts are repeated."""
+        return not self.whole or self.repeats is not None
+
 
 class Worker:
     """One backend, ready to run jobs. Any first use raises `InputError` if it is not available."""
@@ -55,6 +60,7 @@ class Worker:
         self._connection = Connection(spec, libraries, on_restart=self._sessions.clear)
         self._running: Slot  # the session of the job that was submitted last
         self._overrides: dict[str, str] = {}
+        self._files = ExitStack()  # of the last program that was given static shapes
         self._optimized_ahead: dict[Path, Future[Any]] = {}
 
     def __enter__(self) -> Self:
@@ -65,6 +71,7 @@ class Worker:
 
     def close(self) -> None:
         self._connection.close()
+        self._files.close()
 
     def restart(self) -> None:
         self._connection.restart()
@@ -127,6 +134,11 @@ class Worker:
         return self._info["needs_static_shapes"]
 
     @property
+    def plugin(self) -> str:
+        """The module of its provider, if that is a plugin of ONNX Runtime."""
+        return self._info["plugin"]
+
+    @property
     def caveat(self) -> str:
         return self._info["caveat"]
 
@@ -163,10 +175,11 @@ class Worker:
         """Frees every session."""
         self._ask("release", self._sessions.make_room(CAPACITY))
 
-    def placement(self, program: Program) -> Outputs | Failure:
+    def placement(self, program: Program, feeds: Mapping[str, Value] | None = None) -> Outputs | Failure:
         """Loads without running, for a model whose run gave no answer. The result has no values."""
         number = self._sessions.new_slot(0).number
-        answer = self._ask_about(program, lambda sent: ["load", number, sent, False, self._overrides, []])
+        fitted, _ = self._program_of(Job(lambda: program, feeds or {}))
+        answer = self._ask_about(fitted, lambda sent: ["load", number, sent, False, self._overrides, []])
         self._ask("release", [number])
         return answer if isinstance(answer, Failure) else Outputs([], **answer)
 
@@ -197,17 +210,35 @@ class Worker:
     def _submit_once(self, job: Job) -> None:
         self._connection.started()
         requests: list[Request] = []
-        slot = self._sessions.take(job.key)
+        slot = self._sessions.take(self._key_of(job))
         if slot is None:
-            program = job.program()
+            program, fixed = self._program_of(job)
             size = len(program) if isinstance(program, bytes) else job.size
             sent = self._connection.program(program)
             slot = self._sessions.new_slot(self._info["session_overhead"] + size)
+            slot.fixed = fixed
             evicted = self._sessions.make_room(slot.size)
             requests.append(["load", slot.number, sent, job.whole, self._overrides, evicted])
         self._running = slot
-        run = ["repeat" if job.repeats else "run", slot.number, dict(job.feeds), *(job.repeats or ())]
+        feeds = {name: value for name, value in job.feeds.items() if name not in slot.fixed.inputs}
+        run = ["repeat" if job.repeats else "run", slot.number, feeds, *(job.repeats or ())]
         self._connection.send(*requests, run)
+
+    def _program_of(self, job: Job) -> tuple[Program, Fixed]:
+        if not self.needs_static_shapes:
+            return job.program(), Fixed()
+        from onnxcheck.backends.static_shapes import static_program  # it imports onnx
+
+        self._files.close()
+        return static_program(job.program(), job.feeds, self._files, is_part=job.is_part)
+
+    def _key_of(self, job: Job) -> Hashable:
+        """With static shapes, a session serves only inputs of the sizes that it was made for."""
+        if job.key is None or not self.needs_static_shapes:
+            return job.key
+        from onnxcheck.backends.static_shapes import signature
+
+        return job.key, signature(job.feeds, is_part=job.is_part)
 
     def _collect(self, job: Job) -> Outcome:
         try:
@@ -228,7 +259,7 @@ class Worker:
             if job.key is None:
                 self._ask("release", [slot.number])
             else:
-                self._sessions.put(job.key, slot)
+                self._sessions.put(self._key_of(job), slot)
         if failure:
             return replace(failure, loading=failure.kind == "error" and slot.placement is None)
         values = results[-1]
@@ -236,7 +267,7 @@ class Worker:
             return Failure(
                 "error", f"the model has {job.outputs} outputs, and the backend gave {len(values)}"
             )
-        return Outputs(values, **(slot.placement or {}))
+        return Outputs(values, **(slot.placement or {}), folded=slot.fixed.nodes)
 
     def _ask(self, *request: Any) -> Any:
         return self._reconnecting(lambda: self._connection.ask(request, self.timeout))

@@ -160,7 +160,8 @@ class TensorTests:
         if got.dtype != np.float32:
             return None
         # Results that all fit a narrow type were held in it. Otherwise only a product's operands were narrowed.
-        held = [name for name, dtype in _HOLDERS.items() if (got.astype(dtype) == got).all()]
+        even = (got.view(np.uint32) & ~np.uint32(1)).view(np.float32)  # QNN sets the lowest bit as it widens
+        held = [name for name, dtype in _HOLDERS.items() if (even.astype(dtype) == even).all()]
         for precision in dict.fromkeys(held + (_OPERAND_PRECISIONS if self._arithmetic.multiplied else [])):
             lower = replace(self, tier=Tier(precision, lenient=True))
             if (

@@ -57,9 +57,13 @@ def write_conversion_reproducer(parent: Path, finding: Finding, parts: Counterpa
         return finding
     with new_folder(parent, finding.op_types) as (folder, stage):
         stage.mkdir()
-        save_with_data(parts.original, expected.values, stage / "original.onnx", stage / "original_data")
+        save_with_data(
+            parts.original, expected.values, stage / "original.onnx", stage / "original_data", pair.reference
+        )
         got = None if isinstance(actual, Failure) else actual.values
-        save_with_data(parts.converted, got, stage / "converted.onnx", stage / "converted_data")
+        save_with_data(
+            parts.converted, got, stage / "converted.onnx", stage / "converted_data", pair.candidate
+        )
         (stage / "reproduce.py").write_text(_script(parts, pair, expected.values[0], test), encoding="utf-8")
         (stage / "README.md").write_text(_readme(finding, parts, pair), encoding="utf-8")
         problem = verify(stage / "reproduce.py", pair.candidate, finding)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.static_shapes import make_static
 from onnxcheck.backends.worker import Worker
 from onnxcheck.files import reserved, staged
 from onnxcheck.findings import Finding, Symptom
@@ -36,7 +37,7 @@ def write_reproducer(
     right, backend = predicate.right_values(submodel), predicate.faulty_backend
     with new_folder(parent, finding.op_types) as (folder, stage):
         stage.mkdir()
-        save_with_data(submodel, right, stage / "model.onnx", stage / "test_data_set_0")
+        save_with_data(submodel, right, stage / "model.onnx", stage / "test_data_set_0", backend)
         script = _script(predicate, _worst(submodel, symptom, right, predicate))
         (stage / "reproduce.py").write_text(script, encoding="utf-8")
         (stage / "README.md").write_text(_readme(finding, submodel, symptom, backend), encoding="utf-8")
@@ -54,9 +55,13 @@ def new_folder(parent: Path, op_types: Sequence[str]) -> Iterator[tuple[Path, Pa
         yield folder, stage
 
 
-def save_with_data(submodel: Submodel, outputs: Sequence[Value] | None, file: Path, data: Path) -> None:
-    """Saves a model, and in the folder `data` its inputs and any outputs, laid out as ONNX's test data."""
+def save_with_data(
+    submodel: Submodel, outputs: Sequence[Value] | None, file: Path, data: Path, backend: Worker
+) -> None:
+    """Saves a model as a backend got it, and in the folder `data` its inputs and any outputs as ONNX's test data."""
     proto = _checkable(submodel, outputs)
+    if backend.needs_static_shapes:
+        make_static(proto, submodel.inputs, is_part=True)
     onnx.save(proto, file)
     data.mkdir()
     inputs = [submodel.inputs[info.name] for info in proto.graph.input]

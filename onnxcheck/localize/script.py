@@ -22,6 +22,7 @@ def fill(template: str, backends: Sequence[Worker], settings: Mapping[str, objec
     """Returns a script that can run these backends. `settings` go in as literals, and so stay data."""
     shared = {
         "libraries": backends[0].libraries,
+        "plugins": {backend.spec.name: backend.plugin for backend in backends if backend.plugin},
         "timeout": backends[-1].timeout + backends[-1].build_seconds + 5,  # it includes importing the runtime
     }
     return Template(_template(template)).substitute(

@@ -71,6 +71,25 @@ def choose_cuts(nodes: list[ir.Node], required: Set[ir.Value], surviving: Set[st
     return cuts | {value for value in outputs if value.producer() in bounds or value.producer() in roots}
 
 
+def edges_of_shape_arithmetic(graph: ir.Graph) -> set[ir.Value]:
+    """Returns the shapes that a graph reads, and what it computes from those alone and hands to other nodes."""
+    edges: set[ir.Value] = set()
+    derived: set[ir.Value] = set()
+    constant = foldable(graph)
+    for node in graph:
+        read = {
+            x for x in node.inputs if x is not None and not is_constant(x) and x.producer() not in constant
+        }
+        if node.op_type in ("Shape", "Size"):
+            edges.update(node.outputs)
+            derived.update(node.outputs)
+        elif read and read <= derived:
+            derived.update(node.outputs)
+        else:
+            edges |= read & derived
+    return set(filter(can_cross, edges))
+
+
 def nodes_behind(roots: Iterable[ir.Node], cuts: Set[ir.Value], within: Set[ir.Node]) -> Iterator[ir.Node]:
     pending = list(roots)
     seen = set(pending)

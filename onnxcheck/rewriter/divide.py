@@ -37,11 +37,16 @@ class NodeSelection:
         return chosen
 
 
-def divide(model: ir.Model, surviving: Set[str] | None, selection: NodeSelection) -> Plan:
-    """`surviving` is as for `choose_cuts`."""
+def divide(
+    model: ir.Model, surviving: Set[str] | None, selection: NodeSelection, cuts: Set[ir.Value] = frozenset()
+) -> Plan:
+    """`surviving` is as for `choose_cuts`. `cuts` end regions in any case."""
     whole = undivided(model)
     steps = [
-        step for graph in model.graphs() if graph not in whole for step in _steps(graph, model, surviving)
+        step
+        for graph in model.graphs()
+        if graph not in whole
+        for step in _steps(graph, model, surviving, cuts)
     ]
     if (chosen := selection.resolve(model)) is not None:
         for index, step in enumerate(steps):
@@ -56,14 +61,14 @@ def undivided(model: ir.Model) -> set[ir.Graph]:
     return {x for node in maps for body in subgraphs(node) for x in (body, *body.subgraphs())}
 
 
-def _steps(graph: ir.Graph, model: ir.Model, surviving: Set[str] | None) -> list[Step]:
+def _steps(graph: ir.Graph, model: ir.Model, surviving: Set[str] | None, given: Set[ir.Value]) -> list[Step]:
     order = {node: index for index, node in enumerate(graph) if not any(map(is_constant, node.outputs))}
     roles: dict[ir.Node, Role] = {node: "python" for node in order if kernel_of(node)}
     roles |= {node: "random" for node in order if is_random(node)}
     hosted = _hosted(graph, roles.keys())
     free = [node for node in order if node not in hosted and node not in roles]
 
-    required = {*graph.outputs, *(value for node in [*hosted, *roles] for value in operands(node))}
+    required = {*given, *graph.outputs, *(value for node in [*hosted, *roles] for value in operands(node))}
     for node in free:
         if not any(map(is_used, node.outputs)):  # dead, but runtimes still run it
             required |= {value for value in node.outputs if value.name and can_cross(value)}

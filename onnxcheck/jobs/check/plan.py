@@ -2,12 +2,14 @@
 
 from onnxcheck import defaults
 from onnxcheck.backends.spec import Spec
+from onnxcheck.backends.static_shapes import with_open_sizes
 from onnxcheck.backends.worker import Worker
 from onnxcheck.custom_ops.registry import DOMAIN
 from onnxcheck.errors import InputError
 from onnxcheck.graph.load import Loaded, ModelSource, load
 from onnxcheck.graph.plan import Plan
 from onnxcheck.jobs.settings import Settings
+from onnxcheck.rewriter.cuts import edges_of_shape_arithmetic
 from onnxcheck.rewriter.divide import NodeSelection, divide
 from onnxcheck.rewriter.instrument import Manifest, Restored, is_instrumented, restore
 from onnxcheck.rewriter.probe import settle_types, surviving_names
@@ -34,7 +36,12 @@ def make_plan(loaded: Loaded, candidate: Worker, regions: str, selection: NodeSe
         }
     else:
         surviving = surviving_names(loaded, candidate)
-    return divide(loaded.model, surviving, selection)
+    # A model with open sizes does its arithmetic on shapes as it runs. Within a region that is given static shapes,
+    # that would be folded away unchecked.
+    apart = candidate.needs_static_shapes and with_open_sizes(loaded.model)
+    return divide(
+        loaded.model, surviving, selection, edges_of_shape_arithmetic(loaded.model.graph) if apart else set()
+    )
 
 
 def stored_plan(loaded: Loaded, settings: Settings) -> Restored:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.pair import Pair
+from onnxcheck.backends.static_shapes import with_open_sizes
 from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.findings import Finding, Note, Report
 from onnxcheck.graph.load import Loaded
@@ -177,6 +178,14 @@ class CheckRunner:
             message = "both sides are the same backend, so they share every fault; try --reference oracle"
             self._ledger.note(Note(kind="backend", message=message))
         for side, worker in (("reference", reference), ("candidate", candidate)):
+            if worker.caveat:
+                self._ledger.note(Note(kind="backend", message=worker.caveat))
+            if worker.needs_static_shapes and (open_inputs := with_open_sizes(self._loaded.model)):
+                message = (
+                    f"the {side} was given the sizes of each sample as static shapes; to deploy the model like that, "
+                    f"fix the sizes of {', '.join(open_inputs)}"
+                )
+                self._ledger.note(Note(kind="backend", message=message))
             was_asked_for = worker.precision in str(worker.spec).lower()
             if worker.precision != "f32" and not was_asked_for:
                 message = (

@@ -84,7 +84,7 @@ class CaseRun:
         can_fall_back = self.worker.is_ort and self.worker.spec.name != "cpu"
         if not can_fall_back or failure.loading or failure.kind == "unsupported":
             return None
-        placement = self.worker.placement(region_bytes(self.region, self.data.feeds))
+        placement = self.worker.placement(region_bytes(self.region, self.data.feeds), self.data.feeds)
         return placement if isinstance(placement, Outputs) else None
 
     def _record(self, judgement: Judgement) -> Record:
