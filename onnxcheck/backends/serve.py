@@ -24,6 +24,7 @@ _TRIM_BYTES = 128 << 20
 BUILT_IN = {
     "cpu": ("ort", "OrtBackend"),
     "openvino-runtime": ("openvino_runtime", "OpenVinoBackend"),
+    "web": ("web.backend", "WebBackend"),
     "onnx-reference": ("onnx_reference", "OnnxReferenceBackend"),
     "oracle": ("oracle", "OracleBackend"),
 }

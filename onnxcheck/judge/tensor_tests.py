@@ -6,6 +6,7 @@ from functools import cached_property
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from onnxcheck import thresholds
 from onnxcheck.graph.region import name_of
@@ -16,7 +17,7 @@ from onnxcheck.numerics import rules
 from onnxcheck.numerics.distance import distance, l2, zero_flips
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.interval import Interval
-from onnxcheck.numerics.precision import Precision, unit_roundoff
+from onnxcheck.numerics.precision import Precision, format_of, unit_roundoff
 from onnxcheck.oracle.arithmetic import Arithmetic
 from onnxcheck.oracle.evaluate import NoOracle
 
@@ -160,8 +161,7 @@ class TensorTests:
         if got.dtype != np.float32:
             return None
         # Results that all fit a narrow type were held in it. Otherwise only a product's operands were narrowed.
-        even = (got.view(np.uint32) & ~np.uint32(1)).view(np.float32)  # QNN sets the lowest bit as it widens
-        held = [name for name, dtype in _HOLDERS.items() if (even.astype(dtype) == even).all()]
+        held = [name for name, dtype in _HOLDERS.items() if _was_held_in(dtype, got)]
         for precision in dict.fromkeys(held + (_OPERAND_PRECISIONS if self._arithmetic.multiplied else [])):
             lower = replace(self, tier=Tier(precision, lenient=True))
             if (
@@ -223,3 +223,10 @@ class TensorTests:
             return False
         allowed = rules.published_error(node.op_type, arrays, self.right.value, self.got.dtype)
         return allowed is not None and bool(rules.within(self.right.value, self.got, allowed).all())
+
+
+def _was_held_in(dtype: DTypeLike, got: Array) -> bool:
+    """Tells whether float32 results fit a narrow type. QNN sets their lowest bit, and does not round subnormals."""
+    even = (got.view(np.uint32) & ~np.uint32(1)).view(np.float32)
+    fits, is_tiny = even.astype(dtype) == even, np.abs(even) < format_of(np.dtype(dtype)).smallest_normal
+    return bool(fits.all() or ((fits | is_tiny).all() and not is_tiny.all()))

@@ -16,6 +16,7 @@ from onnxcheck.findings import Finding
 from onnxcheck.graph.region import Region
 from onnxcheck.graph.traced import described
 from onnxcheck.localize.excerpt import excerpt
+from onnxcheck.localize.page import how_to_open, write_page
 from onnxcheck.localize.readme import environment, facts, markdown, title
 from onnxcheck.localize.reproducer import new_folder, save_with_data
 from onnxcheck.localize.script import fill, loader_of, verify, worst_element
@@ -66,6 +67,8 @@ def write_conversion_reproducer(parent: Path, finding: Finding, parts: Counterpa
         )
         (stage / "reproduce.py").write_text(_script(parts, pair, expected.values[0], test), encoding="utf-8")
         (stage / "README.md").write_text(_readme(finding, parts, pair), encoding="utf-8")
+        in_browser = pair.candidate if pair.candidate.spec.name == "web" else pair.reference
+        write_page(stage, in_browser, "converted.onnx", "converted_data")
         problem = verify(stage / "reproduce.py", pair.candidate, finding)
     remarks = [*finding.remarks, *filter(None, [problem, parts.caveat])]
     return replace(finding, reproducer=str(folder), remarks=remarks)
@@ -134,6 +137,7 @@ def _readme(finding: Finding, parts: Counterparts, pair: Pair) -> str:
         "## Converted": excerpt(parts.converted).splitlines(),
         "## To reproduce\n\n`original_data` and `converted_data` have each model's inputs, and the output that it "
         "gave. The script exits non-zero while the converted one fails or differs.": ["python reproduce.py"],
+        **how_to_open(pair.candidate),
         "## Environment": environment(pair.candidate, parts.converted.opsets),
     }
     return markdown(sections)

@@ -238,6 +238,17 @@ def _workaround(backend: Worker, options: Mapping[str, str]) -> dict[str, str]:
             else "threads=1"
         )
         python = "options.intra_op_num_threads = 1" if backend.is_ort else others
+    elif spec.name == "web":
+        passes, level = (
+            options.get("disable", "").replace("+", ";"),
+            options.get("opt", "").replace("none", "disabled"),
+        )
+        setting = (
+            f"extra: {{'optimization.disable_specified_optimizers': {passes!r}}}"
+            if passes
+            else f"graphOptimizationLevel: {level!r}"
+        )
+        python = f"InferenceSession.create(..., {{{setting}}})"
     elif "disable" in options:
         python = f"InferenceSession(..., disabled_optimizers={options['disable'].split('+')!r})"
     else:

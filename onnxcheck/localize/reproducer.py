@@ -16,6 +16,7 @@ from onnxcheck.files import reserved, staged
 from onnxcheck.findings import Finding, Symptom
 from onnxcheck.inputs.store import value_proto
 from onnxcheck.localize.excerpt import excerpt
+from onnxcheck.localize.page import how_to_open, write_page
 from onnxcheck.localize.predicate import Predicate
 from onnxcheck.localize.readme import environment, facts, markdown, title
 from onnxcheck.localize.script import fill, loader_of, verify, worst_element
@@ -38,8 +39,12 @@ def write_reproducer(
     with new_folder(parent, finding.op_types) as (folder, stage):
         stage.mkdir()
         save_with_data(submodel, right, stage / "model.onnx", stage / "test_data_set_0", backend)
-        script = _script(predicate, _worst(submodel, symptom, right, predicate))
-        (stage / "reproduce.py").write_text(script, encoding="utf-8")
+        worst = _worst(submodel, symptom, right, predicate)
+        (stage / "reproduce.py").write_text(_script(predicate, worst), encoding="utf-8")
+        workaround = dict(predicate.workaround)
+        write_page(
+            stage, backend, "model.onnx", "test_data_set_0", judges=True, worst=worst, workaround=workaround
+        )
         (stage / "README.md").write_text(_readme(finding, submodel, symptom, backend), encoding="utf-8")
         problem = verify(stage / "reproduce.py", backend, predicate.symptom)
     return folder, problem
@@ -133,6 +138,7 @@ def _readme(finding: Finding, submodel: Submodel, symptom: Symptom, backend: Wor
         "## Model": excerpt(submodel).splitlines(),
         "## To reproduce\n\n`test_data_set_0` has the inputs and the right outputs. The script exits non-zero "
         "while the fault is there.": ["python reproduce.py"],
+        **how_to_open(backend),
         "## Environment": environment(backend, submodel.opsets),
     }
     return markdown(sections)

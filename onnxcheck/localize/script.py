@@ -9,6 +9,7 @@ from string import Template
 import numpy as np
 
 from onnxcheck.backends.scripts import run_script
+from onnxcheck.backends.web import chromium
 from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Symptom
 from onnxcheck.numerics.dtypes import Array, is_float
@@ -27,7 +28,7 @@ def fill(template: str, backends: Sequence[Worker], settings: Mapping[str, objec
     }
     return Template(_template(template)).substitute(
         {key: repr(value) for key, value in {**shared, **settings}.items()},
-        loaders="\n\n".join(map(_template, dict.fromkeys(map(_family, backends)))),
+        loaders="\n\n".join(map(_loader, dict.fromkeys(map(_family, backends)))),
         helpers=_template("helpers"),
         format_version=FORMAT_VERSION,
         **code,
@@ -87,7 +88,17 @@ def _errors(right: Array, got: Array) -> Array:
 
 def _family(backend: Worker) -> str:
     name = backend.spec.name
-    return name if name in ("openvino-runtime", "onnx-reference") else "ort" if backend.is_ort else "other"
+    return (
+        name
+        if name in ("openvino-runtime", "onnx-reference", "web")
+        else "ort"
+        if backend.is_ort
+        else "other"
+    )
+
+
+def _loader(family: str) -> str:
+    return Template(_template(family)).substitute(browsers=repr(chromium.NAMES), flags=repr(chromium.FLAGS))
 
 
 def _template(name: str) -> str:
