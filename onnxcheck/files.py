@@ -22,6 +22,9 @@ def staged(target: StrPath) -> Iterator[Path]:
         with TemporaryDirectory(dir=target.parent, prefix=".onnxcheck-") as stage:
             yield Path(stage, target.name)
             for written in sorted(Path(stage).iterdir(), key=lambda path: path.name == target.name):
+                if os.name == "nt" and written.is_dir():  # there a folder cannot replace an empty one
+                    with suppress(FileNotFoundError):
+                        (target.parent / written.name).rmdir()
                 written.replace(target.parent / written.name)
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror or error}") from error
@@ -48,7 +51,7 @@ def reserved(folders: Iterable[Path]) -> Iterator[Path]:
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder. An OSError inside the block is taken to be about it."""
     try:
-        with TemporaryDirectory(prefix="onnxcheck-") as folder:
+        with TemporaryDirectory(prefix="onnxcheck-", ignore_cleanup_errors=os.name == "nt") as folder:
             yield Path(folder)
     except OSError as error:
         raise InputError(f"cannot write temporary files (set TMPDIR): {error.strerror or error}") from error

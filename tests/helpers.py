@@ -67,6 +67,20 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("ONNXCHECK_TEST_EVERYTHING") else pytest.skip)(reason)
 
 
+def need_target(name):
+    """The value of ONNXCHECK_TEST_<name>, which `.ci/targets` sets."""
+    return os.environ.get(variable := f"ONNXCHECK_TEST_{name}") or unavailable(
+        f"{variable} is not set: see .ci/targets"
+    )
+
+
+def program(path, body):
+    """Writes a shell script, such as a wrapper for `python=`."""
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
 def need_backend(spec):
     backend = _backends().get(spec.partition(":")[0])
     if backend and not backend.available:

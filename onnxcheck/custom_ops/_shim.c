@@ -1,9 +1,7 @@
 /* The functions that ONNX Runtime calls. They are C, not ctypes callbacks, because a callback that Ctrl-C
  * interrupts returns garbage, and because a session can outlive the interpreter. library.py does the rest. */
 
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-#include <stdlib.h>
+#include "_stable_abi.h"
 
 /* The leading members of OrtApi, OrtApiBase and OrtCustomOp in onnxruntime_c_api.h. All are append-only. */
 enum { API_VERSION = 17, ORT_FAIL = 1, ANY_TYPE = 0, OMISSIBLE = 1, VARIADIC = 2, DEFAULT_MEMORY = 0 };
@@ -29,13 +27,13 @@ static Status *failure(void) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyErr_NormalizeException(&type, &value, &traceback);
-    PyObject *name = PyType_GetName((PyTypeObject *)type);
+    PyObject *name = PyType_GetName(type);
     PyObject *text = name ? PyUnicode_FromFormat("%U: %S", name, value) : NULL;
     PyObject *utf8 = text ? PyUnicode_AsEncodedString(text, "utf-8", "backslashreplace") : NULL;
     Status *status = api->CreateStatus(ORT_FAIL, utf8 ? PyBytes_AsString(utf8) : "a Python kernel failed");
     PyErr_Clear();
-    Py_XDECREF(utf8), Py_XDECREF(text), Py_XDECREF(name);
-    Py_XDECREF(type), Py_XDECREF(value), Py_XDECREF(traceback);
+    Py_DecRef(utf8), Py_DecRef(text), Py_DecRef(name);
+    Py_DecRef(type), Py_DecRef(value), Py_DecRef(traceback);
     return status;
 }
 
@@ -45,7 +43,7 @@ static Status *call(PyObject *function, const void *argument, PyObject **kept) {
     PyObject *result = PyObject_CallFunction(function, "N", PyLong_FromVoidPtr((void *)argument));
     Status *status = result ? NULL : failure();
     if (kept) *kept = result;
-    else Py_XDECREF(result);
+    else Py_DecRef(result);
     PyGILState_Release(gil);
     return status;
 }
@@ -59,7 +57,7 @@ static Status *compute(PyObject *kernel, void *context) { return call(kernel, co
 static void destroy(PyObject *kernel) {
     if (!Py_IsInitialized()) return;
     PyGILState_STATE gil = PyGILState_Ensure();
-    Py_XDECREF(kernel);
+    Py_DecRef(kernel);
     PyGILState_Release(gil);
 }
 
@@ -90,24 +88,24 @@ static PyObject *new_op(PyObject *module, PyObject *args) {
     CustomOp *op = malloc(sizeof filled);
     if (!op) return PyErr_NoMemory();
     *op = filled;
-    Py_INCREF(args); /* owns the name and the function */
+    Py_IncRef(args); /* owns the name and the function */
     return PyLong_FromVoidPtr(op);
 }
 
 /* The entry point that SessionOptions.register_custom_ops_library looks for. */
-Py_EXPORTED_SYMBOL Status *RegisterCustomOps(void *options, const ApiBase *base) {
+EXPORTED Status *RegisterCustomOps(void *options, const ApiBase *base) {
     api = base->GetApi(API_VERSION);
     PyGILState_STATE gil = PyGILState_Ensure();
     PyObject *library = PyImport_ImportModule("onnxcheck.custom_ops.library");
     PyObject *result = !library ? NULL : PyObject_CallMethod(
         library, "add_ops", "NN", PyLong_FromVoidPtr(options), PyLong_FromVoidPtr((void *)base));
     Status *status = result ? NULL : failure();
-    Py_XDECREF(result), Py_XDECREF(library);
+    Py_DecRef(result), Py_DecRef(library);
     PyGILState_Release(gil);
     return status;
 }
 
 static PyMethodDef methods[] = {{"new_op", new_op, METH_VARARGS, NULL}, {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_shim", NULL, -1, methods};
+static PyModuleDef definition = {.head = {1}, .name = "_shim", .size = -1, .methods = methods};
 
-PyMODINIT_FUNC PyInit__shim(void) { return PyModule_Create(&definition); }
+EXPORTED PyObject *PyInit__shim(void) { return PyModule_Create2(&definition, PYTHON_ABI_VERSION); }

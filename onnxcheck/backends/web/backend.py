@@ -68,8 +68,8 @@ class WebSession(Session):
         try:
             return self._page.call(method, *arguments)
         except PageError as error:
-            failure = Unsupported(str(error)) if _NOT_CARRIED.search(str(error)) else error
-            failure = classified(failure, on_device=False)
+            is_carried = not _NOT_CARRIED.search(str(error))
+            failure = classified(error, on_device=False) if is_carried else Unsupported(str(error))
         # After any other error, later sessions of the page may fail or hang.
         if not (method == "load" and isinstance(failure, Unsupported)):
             self._page.give_up()

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 NAMES = (
     *("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "microsoft-edge", "chrome"),
@@ -32,7 +33,7 @@ def find(given: str) -> str:
     """Returns the path of the browser that was given, or else of the first that is installed."""
     for name in [given] if given else NAMES:
         if path := shutil.which(os.path.expanduser(name)):  # noqa: PTH111 (Path would drop a "./")
-            return path
+            return str(Path(path).absolute())
     if given:
         raise ValueError(f"browser={given} is no program")
     raise RuntimeError("it needs Chromium, Chrome or Edge: install one, or name it with browser=PATH")
@@ -44,5 +45,7 @@ def start(browser: str, url: str) -> subprocess.Popen[bytes]:
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # as which its sandbox does not start
     return subprocess.Popen(
         [browser, *FLAGS, *["--no-sandbox"] * is_root, f"--user-data-dir={profile}", url],
-        env={**os.environ, "XDG_CONFIG_HOME": profile, "XDG_CACHE_HOME": profile},
+        cwd=profile,
+        # It makes a socket in its temporary folder, and dies if the path of that is long.
+        env={**os.environ, "TMPDIR": ".", "XDG_CONFIG_HOME": profile, "XDG_CACHE_HOME": profile},
     )

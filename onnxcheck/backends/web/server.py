@@ -54,14 +54,16 @@ class _Handler(BaseHTTPRequestHandler):
             and secrets.compare_digest(self._path(), f"/{server.key}".encode())
         ):
             server.key = ""
-            self._reply([], HTTPStatus.FOUND, Location=f"/{server.secret}/index.html")
+            self._reply([], HTTPStatus.FOUND, headers={"Location": f"/{server.secret}/index.html"})
         elif name == "index.html":
             self._reply([_PAGE], kind="text/html")
         elif name == "page.js":
             self._reply([pkgutil.get_data(__package__, name)], kind=_TYPES[".js"])
         elif name in server.files:
             file = server.files[name]
-            self._reply([file.read_bytes()], kind=_TYPES[file.suffix], **{"Cache-Control": "max-age=86400"})
+            self._reply(
+                [file.read_bytes()], kind=_TYPES[file.suffix], headers={"Cache-Control": "max-age=86400"}
+            )
         elif name == "lifeline":
             self._hold_lifeline()
         else:
@@ -106,13 +108,13 @@ class _Handler(BaseHTTPRequestHandler):
         parts: list[Any],
         status: HTTPStatus = HTTPStatus.OK,
         kind: str = "application/octet-stream",
-        **headers: str,
+        headers: dict[str, str] | None = None,
     ) -> None:
         self.send_response(status)
         for name, value in {
             "Content-Type": kind,
             "Content-Length": str(sum(map(len, parts))),
-            **headers,
+            **(headers or {}),
         }.items():
             self.send_header(name, value)
         self.end_headers()

@@ -1,0 +1,1 @@
+"""What setup.py needs to build onnxcheck. None of it is installed."""
