@@ -31,8 +31,9 @@ LEVELS = {
 
 
 class OrtSession(Session):
-    def __init__(self, session: ort.InferenceSession, provider: str) -> None:
+    def __init__(self, session: ort.InferenceSession, provider: str, *, marks_results: bool = False) -> None:
         self._session, self._is_on_device = session, provider != CPU
+        self._marks_results = marks_results
         if provider != CPU:
             parts = session.get_provider_graph_assignment_info()
             placed = [(part.ep_name, node.name) for part in parts for node in part.get_nodes()]
@@ -41,9 +42,10 @@ class OrtSession(Session):
 
     def run(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         try:
-            return ort_values.run(self._session, feeds)
+            results = ort_values.run(self._session, feeds)
         except Exception as error:
             raise classified(error, on_device=self._is_on_device) from None
+        return list(map(ort_values.without_marker_bit, results)) if self._marks_results else results
 
 
 class OrtBackend(Backend):
@@ -93,12 +95,12 @@ class OrtBackend(Backend):
         return is_out_of_memory(error)
 
     def load(self, program: Program) -> Session:
-        return OrtSession(self._create(program, self._settings_of_a_part()), self.provider)
+        return self._session(program, self._settings_of_a_part())
 
     def load_whole(self, program: Program) -> Session:
         settings = self.settings()
         settings.intra_op_num_threads = self.threads
-        return OrtSession(self._create(program, settings), self.provider)
+        return self._session(program, settings)
 
     def optimize(self, program: Program, scratch: Path) -> bytes | None:
         if self.compiles:  # it would compile the whole model, and then refuse to save that
@@ -133,6 +135,10 @@ class OrtBackend(Backend):
         for library in self.libraries:
             settings.register_custom_ops_library(library)
         return settings
+
+    def _session(self, program: Program, settings: ort.SessionOptions) -> OrtSession:
+        marks_results = plain(self.provider) == "qnn" and self.precision == "f16"
+        return OrtSession(self._create(program, settings), self.provider, marks_results=marks_results)
 
     def _create(self, program: Program, settings: ort.SessionOptions) -> ort.InferenceSession:
         if self.plugin:

@@ -25,6 +25,18 @@ def run(session: ort.InferenceSession, feeds: Mapping[str, Value]) -> list[Value
     return [_from_ort(result) for result in results]
 
 
+def without_marker_bit(value: Value) -> Value:
+    """Clears the lowest bit of float32 results where that is all that keeps them from being float16.
+
+    QNN sets it as it widens each result, so that even a copy of 1 comes back as 1.0000001.
+    """
+    if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+        return value
+    even = (value.view(np.uint32) & ~np.uint32(1)).view(np.float32)
+    with np.errstate(all="ignore"):
+        return np.where(np.isfinite(value) & (even != 0) & (even.astype(np.float16) == even), even, value)
+
+
 def _is_narrow(value: Value) -> bool:
     return isinstance(value, np.ndarray) and dtypes.is_narrow(value.dtype)
 

@@ -226,7 +226,6 @@ class TensorTests:
 
 
 def _was_held_in(dtype: DTypeLike, got: Array) -> bool:
-    """Tells whether float32 results fit a narrow type. QNN sets their lowest bit, and does not round subnormals."""
-    even = (got.view(np.uint32) & ~np.uint32(1)).view(np.float32)
-    fits, is_tiny = even.astype(dtype) == even, np.abs(even) < format_of(np.dtype(dtype)).smallest_normal
+    """Tells whether float32 results fit a narrow type. QNN keeps more digits below the type's normal range."""
+    fits, is_tiny = got.astype(dtype) == got, np.abs(got) < format_of(np.dtype(dtype)).smallest_normal
     return bool(fits.all() or ((fits | is_tiny).all() and not is_tiny.all()))
