@@ -102,9 +102,11 @@ def test_a_session_outlasts_the_page_that_an_error_costs(wasm):
 
 def test_a_page_that_dies_is_replaced(wasm):
     assert wasm.versions
-    for process in psutil.Process().children(recursive=True):
-        if "--type=renderer" in " ".join(process.cmdline()):
-            process.kill()
+    ours = psutil.Process().children(recursive=True)
+    for page in [
+        x for x in ours if "--type=zygote" in " ".join(x.parent().cmdline())
+    ]:  # which starts renderers
+        page.kill()
     outcome = wasm.run(Job(NEGATE, X))
     assert (outcome.values[0].tolist(), "page crashed" in outcome.after.message) == ([-1, 2], True)
 

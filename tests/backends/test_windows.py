@@ -33,7 +33,7 @@ def windows(python, tmp_path_factory):
         shutil.copy(file, folder)
     onnx.save(model("(float[4] x) => (float[4] y)", "a = Sin (x) y = Cos (a)"), folder / "two.onnx")
     (scratch := folder / "temp").mkdir()
-    environment = {**os.environ, "PYTHONPATH": f"Z:{folder}", "TMPDIR": f"Z:{scratch}"}
+    environment = {**os.environ, "PYTHONPATH": f"Z:{folder}", "TMPDIR": str(scratch)}
 
     def run(*arguments, code):
         command = [python, "-m", "onnxcheck", *arguments, "--json", "report.json"]
