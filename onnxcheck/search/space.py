@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
+from onnxcheck.inputs.decoder import Decoder, signature_of
 from onnxcheck.inputs.generate import generate
 from onnxcheck.inputs.needs import Need, find_need
 from onnxcheck.inputs.rehearsal import Fact, Outcome, Rehearsal
 from onnxcheck.inputs.samples import sequence_length
-from onnxcheck.inputs.signature import Input, Shape, read_signature
+from onnxcheck.inputs.signature import Input, Shape
 from onnxcheck.inputs.sizes import Slot, total_length
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
 from onnxcheck.search.flow import sizing_inputs
@@ -71,7 +72,7 @@ class InputSpace:
         self, model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, object], seed: int
     ) -> None:
         self.rng = np.random.default_rng([seed, _SEARCH_STREAM])
-        self.model, self.signature = model, read_signature(model.graph)
+        self.model, self.signature = model, signature_of(model.graph)
         self._pinned_dims, self._pinned_inputs = set(dims), set(shapes)
         self.refused_for_memory = False  # whether a trial would have been too large
 
@@ -172,10 +173,23 @@ class InputSpace:
     def _with_totals(self, feeds: Feeds, sizes: Mapping[Axis, int]) -> dict[Axis, int]:
         """Keeps a decoder's total length the sum of its cached and its new tokens."""
         axes = self.axes(feeds)
+        if self._decoder and self._decoder.caches:
+            return self._for_decoder(self._decoder, feeds, sizes)
         before = {axis.name: axis.size_in(feeds) for axis in free_axes(self.signature, feeds)}
         after = before | {axis.name: size for axis, size in sizes.items()}
         totals = [axis for axis in axes if total_length(axis.name, before) == before[axis.name]]
         return dict(sizes) | {axis: total_length(axis.name, after) or after[axis.name] for axis in totals}
+
+    def _for_decoder(self, decoder: Decoder, feeds: Feeds, sizes: Mapping[Axis, int]) -> dict[Axis, int]:
+        shapes = {name: data.shape for name, data in feeds.items() if isinstance(data, np.ndarray)}
+        tied = decoder.consistent(_with_sizes(shapes, sizes))
+        return dict(sizes) | {
+            axis: tied[slot] for axis in self.axes(feeds) for slot in axis.slots if slot in tied
+        }
+
+    @cached_property
+    def _decoder(self) -> Decoder | None:
+        return Decoder.of(self.model.graph)
 
     def _facts(self, shapes: Mapping[str, Shape], known: Feeds) -> dict[ir.Value, Fact]:
         facts = {}
