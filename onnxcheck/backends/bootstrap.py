@@ -21,6 +21,19 @@ TELEMETRY_OFF = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 _OLDEST_PYTHON = (3, 10)
 
 
+class _Listing:
+    """Serves `pkgutil.iter_modules` for a package that was sent."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = sorted(set(names) - {"__init__"})
+
+    def iter_modules(self, prefix: str) -> list[tuple[str, bool]]:
+        return [(prefix + name, False) for name in self._names]
+
+    def find_spec(self, *_: object) -> None:
+        return None
+
+
 class SentModules:
     """Imports from source texts, which are keyed by their paths, such as "onnxcheck/errors.py"."""
 
@@ -29,11 +42,16 @@ class SentModules:
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         stem = name.replace(".", "/")
-        for file in (f"{stem}/__init__.py", f"{stem}.py"):
-            if file in self._sources:
-                is_package = file != f"{stem}.py"
-                return importlib.machinery.ModuleSpec(name, self, origin=file, is_package=is_package)  # type: ignore[arg-type]
-        return None
+        if f"{stem}.py" in self._sources:
+            return importlib.machinery.ModuleSpec(name, self, origin=f"{stem}.py")  # type: ignore[arg-type]
+        if f"{stem}/__init__.py" not in self._sources:
+            return None
+        spec = importlib.machinery.ModuleSpec(name, self, origin=f"{stem}/__init__.py")  # type: ignore[arg-type]
+        spec.submodule_search_locations = [folder := f"{os.sep}<sent>{os.sep}{name}"]
+        within = (file.rpartition("/") for file in self._sources)
+        names = [file[:-3] for parent, _, file in within if parent == stem and file.endswith(".py")]
+        sys.path_importer_cache[folder] = _Listing(names)
+        return spec
 
     def get_data(self, file: str) -> bytes:
         """Serves `pkgutil.get_data`."""

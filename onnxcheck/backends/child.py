@@ -13,6 +13,8 @@ from typing import NoReturn
 
 from onnxcheck.backends.bootstrap import COMMAND
 
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
+
 
 class Forked:
     """A copy of the relay. Unlike a new process, it stays within the emulator or wrapper that `python=` names."""
@@ -65,16 +67,18 @@ def start(streams: tuple[int, int, int]) -> Forked | Spawned:
     return Forked(streams) if sys.platform == "linux" else Spawned(streams)
 
 
-def kill_group(leader: int) -> None:
+def kill_group(leader: int, how: int = 0) -> None:
+    """Sends a group of processes a signal, by default SIGKILL."""
     assert sys.platform != "win32"
     with suppress(ProcessLookupError, PermissionError):  # macOS raises the second for a group of zombies
-        os.killpg(leader, signal.SIGKILL)
+        os.killpg(leader, how or signal.SIGKILL)
 
 
 def _become_worker(streams: tuple[int, int, int]) -> NoReturn:
     assert sys.platform != "win32"
     try:
         os.setpgid(0, 0)
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # for a relay that is killed
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         for standard, descriptor in enumerate(streams):

@@ -1,6 +1,7 @@
 """The standard streams of a relay, as its parent sees them: frames each way, and whether it is still there."""
 
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -74,18 +75,26 @@ class Line:
         self._closing.set()
         with suppress(queue.Full):
             self._outgoing.put_nowait(b"")
-        try:
-            self._child.wait(patience)
-        except subprocess.TimeoutExpired:
-            self._child.kill() if sys.platform == "win32" else child.kill_group(self._child.pid)
-            self._child.wait()
+        if self._ends_within(patience):
+            return
+        if sys.platform == "win32":
+            self._child.kill()
+        else:
+            child.kill_group(self._child.pid, signal.SIGTERM)  # a relay that was still starting heeds this
+            if not self._ends_within(_POLL_SECONDS * 10):
+                child.kill_group(self._child.pid)
+        self._child.wait()
+
+    def _ends_within(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(seconds)
+        return self._child.returncode is not None
 
     def _why_lost(self) -> str:
         if not self._ended.is_set():
             return "it does not answer"
         self._logger.join(1)
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(1)
+        self._ends_within(1)
         status = death.status_of(self._child.returncode or 0)
         return "".join(self._last_words) or f"it ended with {status}"
 

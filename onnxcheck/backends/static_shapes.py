@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnxcheck.backends.base import Program, Value
 from onnxcheck.backends.program import Scratch
 from onnxcheck.backends.sessions import Fixed
+from onnxcheck.errors import InputError
 from onnxcheck.graph.load import load
 from onnxcheck.graph.region import name_of
 
@@ -40,7 +41,10 @@ def static_program(
 ) -> tuple[Program, Fixed]:
     """Returns the program with static shapes. One that is a file may be copied to one that lasts as `files` does."""
     if isinstance(program, Path):
-        model = load(program).model
+        try:
+            model = load(program).model
+        except InputError:  # what the runtime says of such a file is the result
+            return program, Fixed()
         open_inputs = [x for x in model.graph.inputs if _is_open(x) and _is_tensor(feeds.get(name_of(x)))]
         for value in open_inputs:
             value.shape = ir.Shape(feeds[name_of(value)].shape)

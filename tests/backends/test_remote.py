@@ -212,6 +212,24 @@ def test_a_wrapper_in_the_current_folder_may_talk(tmp_path, monkeypatch):
     assert onnxcheck.check(CHAIN, candidate="cpu:python=./wrapper", search=False).verdict == "pass"
 
 
+def test_the_oracle_finds_its_ops_in_the_code_that_is_sent():
+    assert onnxcheck.check(CNN, candidate=f"oracle:python={sys.executable}", search=False).verdict == "pass"
+
+
+def test_workers_are_spawned_and_replaced_where_a_fork_is_unsafe(tmp_path):
+    """The relay is told that it is on macOS. Its workers are not, since NumPy would believe it."""
+    pretend = (
+        "import os, sys\nif os.environ.pop('IS_RELAY', ''):\n    import ctypes\n    sys.platform = 'darwin'"
+    )
+    (tmp_path / "sitecustomize.py").write_text(pretend)
+    python = program(
+        tmp_path / "python", f'IS_RELAY=1 PYTHONPATH={tmp_path}:{ROOT}/tests exec {sys.executable} "$@"'
+    )
+    candidate = f"faulty:node=b,fault=crash,python={python}"
+    report = onnxcheck.check(CHAIN, candidate=candidate, search=False, shrink_budget=0)
+    assert ("SIGSEGV" in report.findings[0].message, statuses(report)["y"]) == (True, "pass")
+
+
 def test_a_file_that_a_wrapper_cannot_see_is_sent(tmp_path):
     """The file changes its place for the worker, as it does in a container."""
     onnx.save(CHAIN, file := tmp_path / "m.onnx")
