@@ -11,7 +11,7 @@ _NO_KERNEL = re.compile(
     r"|not (yet )?(been )?implemented|only supports? |does(n't| not) support|ValidateOpsetForDomain"
     r"|Only .* are supported|Provider type for .* is not set"  # the second, where a plugin is the provider
     r"|TensorRT input: .* has no shape specified"  # where it has declined the node before
-    r"|Could not find an implementation for"  # a browser's message has no status
+    r"|ERROR_CODE: 9,"  # NOT_IMPLEMENTED, as a browser says it
 )
 # Libraries are loaded when a node first needs them, and CUDA calls the lack of one NOT_IMPLEMENTED.
 _BROKEN = re.compile(

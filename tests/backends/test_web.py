@@ -50,6 +50,12 @@ def test_a_node_that_fell_back_is_never_a_pass():
     assert statuses(report) == {"y": "fallback", "g": "pass"}
 
 
+def test_a_type_that_a_bundle_leaves_out_is_no_finding():
+    narrow = model("(float[2] x) => (float[2] y)", "n = Cast <to = 19> (x) y = Cast <to = 1> (n)")
+    report = onnxcheck.check(narrow, X, candidate=f"{web('webgpu')},opt=none")
+    assert (report.verdict, set(statuses(report).values())) == ("inconclusive", {"unsupported"})
+
+
 def test_a_log_that_names_no_provider_proves_nothing():
     assert placement_in("Initializing session.") == ([], [])
 
