@@ -34,6 +34,8 @@ class OrtSession(Session):
     def __init__(self, session: ort.InferenceSession, provider: str, *, marks_results: bool = False) -> None:
         self._session, self._is_on_device = session, provider != CPU
         self._marks_results = marks_results
+        # It keeps the model's bytes, and so a second copy of each weight, to load again on other providers.
+        session._model_bytes = None
         if provider != CPU:
             parts = session.get_provider_graph_assignment_info()
             placed = [(part.ep_name, node.name) for part in parts for node in part.get_nodes()]
