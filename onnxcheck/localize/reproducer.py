@@ -10,11 +10,13 @@ import numpy as np
 import onnx
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.static_shapes import make_static
 from onnxcheck.backends.worker import Worker
 from onnxcheck.files import reserved, staged
 from onnxcheck.findings import Finding, Symptom
 from onnxcheck.inputs.store import value_proto
 from onnxcheck.localize.excerpt import excerpt
+from onnxcheck.localize.page import how_to_open, write_page
 from onnxcheck.localize.predicate import Predicate
 from onnxcheck.localize.readme import environment, facts, markdown, title
 from onnxcheck.localize.script import fill, loader_of, verify, worst_element
@@ -36,9 +38,13 @@ def write_reproducer(
     right, backend = predicate.right_values(submodel), predicate.faulty_backend
     with new_folder(parent, finding.op_types) as (folder, stage):
         stage.mkdir()
-        save_with_data(submodel, right, stage / "model.onnx", stage / "test_data_set_0")
-        script = _script(predicate, _worst(submodel, symptom, right, predicate))
-        (stage / "reproduce.py").write_text(script, encoding="utf-8")
+        save_with_data(submodel, right, stage / "model.onnx", stage / "test_data_set_0", backend)
+        worst = _worst(submodel, symptom, right, predicate)
+        (stage / "reproduce.py").write_text(_script(predicate, worst), encoding="utf-8")
+        workaround = dict(predicate.workaround)
+        write_page(
+            stage, backend, "model.onnx", "test_data_set_0", judges=True, worst=worst, workaround=workaround
+        )
         (stage / "README.md").write_text(_readme(finding, submodel, symptom, backend), encoding="utf-8")
         problem = verify(stage / "reproduce.py", backend, predicate.symptom)
     return folder, problem
@@ -54,9 +60,13 @@ def new_folder(parent: Path, op_types: Sequence[str]) -> Iterator[tuple[Path, Pa
         yield folder, stage
 
 
-def save_with_data(submodel: Submodel, outputs: Sequence[Value] | None, file: Path, data: Path) -> None:
-    """Saves a model, and in the folder `data` its inputs and any outputs, laid out as ONNX's test data."""
+def save_with_data(
+    submodel: Submodel, outputs: Sequence[Value] | None, file: Path, data: Path, backend: Worker
+) -> None:
+    """Saves a model as a backend got it, and in the folder `data` its inputs and any outputs as ONNX's test data."""
     proto = _checkable(submodel, outputs)
+    if backend.needs_static_shapes:
+        make_static(proto, submodel.inputs, is_part=True)
     onnx.save(proto, file)
     data.mkdir()
     inputs = [submodel.inputs[info.name] for info in proto.graph.input]
@@ -128,6 +138,7 @@ def _readme(finding: Finding, submodel: Submodel, symptom: Symptom, backend: Wor
         "## Model": excerpt(submodel).splitlines(),
         "## To reproduce\n\n`test_data_set_0` has the inputs and the right outputs. The script exits non-zero "
         "while the fault is there.": ["python reproduce.py"],
+        **how_to_open(backend),
         "## Environment": environment(backend, submodel.opsets),
     }
     return markdown(sections)
