@@ -6,13 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.batches import start_batch
 from onnxcheck.backends.once import run_python_kernel
-from onnxcheck.backends.outcome import Failure
+from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.pair import run_region
 from onnxcheck.backends.placement import fell_back
 from onnxcheck.backends.worker import Worker
 from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.graph import traced
+from onnxcheck.graph.batch import Batch
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.numerics.dtypes import to_onnx
 
@@ -39,8 +41,23 @@ class RegionRunner:
             outcome = run_python_kernel(region, inputs)
         else:
             return self._run_each_node(region, inputs, keep)
-        if isinstance(outcome, Failure):
-            return outcome
+        return outcome if isinstance(outcome, Failure) else self._placed(region, outcome)
+
+    def run_batch(self, batch: Batch, read: Callable[[ir.Value], Value]) -> list[list[Value]] | Failure:
+        """Returns the outputs of each region, none of which has a Python kernel. The session is kept."""
+        inputs = [{name_of(value): read(value) for value in region.inputs} for region in batch.regions]
+        shares = start_batch(self.worker, batch, inputs, keep=True)()
+        if isinstance(shares, Failure):
+            return shares
+        results = []
+        for region, share in zip(batch.regions, shares, strict=True):
+            values = self._placed(region, share) if share else self.run(region, read, keep=True)
+            if isinstance(values, Failure):
+                return values
+            results.append(values)
+        return results
+
+    def _placed(self, region: Region, outcome: Outputs) -> list[Value]:
         self.fallback.difference_update(region.node_names)
         self.fallback.update(fell_back(region, outcome))
         return outcome.values

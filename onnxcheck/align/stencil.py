@@ -8,14 +8,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import onnx_ir as ir
-
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.control_flow import scalar
 from onnxcheck.align.flat_graph import results
 from onnxcheck.align.sameness import runs_once
 from onnxcheck.align.store import Store
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.batches import weight_of
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.graph.batch import Batch
 from onnxcheck.graph.region import Region, subgraphs
@@ -35,8 +34,7 @@ class Stencil:
         ]
         # With every tensor inside, since the judges look at those.
         running = [site for site in alignment.sites.values() if not site.copied]
-        self._groups = [[self._exposed(site) for site in group] for group in _by_weight(running)]
-        self._batches = [Batch.of(group) for group in self._groups]
+        self._batches = [Batch([self._exposed(site) for site in group]) for group in _by_weight(running)]
 
     @staticmethod
     def fits(alignment: Alignment) -> bool:
@@ -59,7 +57,7 @@ class Stencil:
                 return None
             for value, data in zip(segment.outputs, values, strict=True):
                 store[value] = data
-        if not all(self._run(alignment, *each) for each in zip(self._batches, self._groups, strict=True)):
+        if not all(self._run(alignment, batch) for batch in self._batches):
             return None
         if not self._keeps_its_branches(alignment):
             return None
@@ -70,14 +68,13 @@ class Stencil:
         nodes = (node for node in site.converted.nodes if node not in self._alignment.converted.graph.folded)
         return replace(site.converted, outputs=tuple(x for node in nodes for x in results(node) if x.type))
 
-    def _run(self, alignment: Alignment, batch: Batch, parts: Sequence[Region]) -> bool:
-        values = alignment.converted.runner.run(
-            batch.region, lambda x: alignment.given(batch.sources[x]), keep=True
-        )
-        if isinstance(values, Failure):
+    def _run(self, alignment: Alignment, batch: Batch) -> bool:
+        outcome = alignment.converted.runner.run_batch(batch, alignment.given)
+        if isinstance(outcome, Failure):
             return False
-        for value, data in zip((x for part in parts for x in part.outputs), values, strict=True):
-            alignment.remember(value, data)
+        for region, values in zip(batch.regions, outcome, strict=True):
+            for value, data in zip(region.outputs, values, strict=True):
+                alignment.remember(value, data)
         return True
 
     def _keeps_its_branches(self, alignment: Alignment) -> bool:
@@ -107,8 +104,7 @@ class Stencil:
 def _by_weight(sites: Sequence[Site]) -> Iterator[list[Site]]:
     group, size = list[Site](), 0
     for site in sites:
-        tensors = (x.const_value for x in site.converted.constants if x.const_value is not None)
-        weight = sum(tensor.nbytes for tensor in tensors if tensor.dtype != ir.DataType.STRING)
+        weight = weight_of(site.converted)
         if group and size + weight > _BATCH_BYTES:
             yield group
             group, size = [], 0

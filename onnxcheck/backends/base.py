@@ -16,6 +16,18 @@ Value = Any
 Program = bytes | Path
 
 
+class Linked(bytes):
+    """A serialised model whose external data lie in `folder`. Only ONNX Runtime is given one."""
+
+    folder: Path
+
+    @classmethod
+    def of(cls, model: bytes, folder: Path) -> Linked:
+        linked = cls(model)
+        linked.folder = folder
+        return linked
+
+
 class Unsupported(Exception):
     """The backend does not claim to run this op, or these types. That is no fault."""
 

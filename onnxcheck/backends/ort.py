@@ -14,7 +14,7 @@ from typing import Any
 import onnxruntime as ort
 
 from onnxcheck.backends import ort_plugins, ort_values, ort_wheels
-from onnxcheck.backends.base import Backend, Program, Session, Unsupported, Value
+from onnxcheck.backends.base import Backend, Linked, Program, Session, Unsupported, Value
 from onnxcheck.backends.ort_errors import classified, is_out_of_memory
 from onnxcheck.backends.ort_log import first_error, log_of
 from onnxcheck.backends.ort_passes import pass_names
@@ -143,6 +143,10 @@ class OrtBackend(Backend):
         return OrtSession(self._create(program, settings), self.provider, marks_results=marks_results)
 
     def _create(self, program: Program, settings: ort.SessionOptions) -> ort.InferenceSession:
+        if isinstance(program, Linked):
+            settings.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(program.folder)
+            )
         if self.plugin:
             settings.add_provider_for_devices([self.device], self.options)
         try:

@@ -82,6 +82,5 @@ def run_region(
             outputs=len(region.outputs),
             repeats=repeats,
         )
-        for worker in workers:
-            worker.submit(job)
-        return [worker.collect(job) for worker in workers]
+        started = [worker.start(job) for worker in workers]
+        return [outcome() for outcome in started]

@@ -12,9 +12,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnxcheck.backends.base import Program
-from onnxcheck.backends.protobuf import Span, external_data, weight_spans
 from onnxcheck.backends.store import Piece, digest_of
 from onnxcheck.errors import InputError
+from onnxcheck.protobuf import Span, external_data, weight_spans
 
 _SMALLEST = 4 << 10  # bytes; less is sent each time
 _LARGEST = 16 << 20  # bytes in a piece, and about as many in a request

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from onnxcheck.backends.base import Linked
 from onnxcheck.numerics import dtypes
 
 
@@ -50,7 +51,7 @@ def _encode(item: Any, buffers: list[Any]) -> Any:
         return {"tensor": dtypes.to_onnx(array.dtype), "shape": array.shape}
     if isinstance(item, bytes):
         buffers.append(item)
-        return {"bytes": len(item)}
+        return {"bytes": len(item), **({"folder": str(item.folder)} if isinstance(item, Linked) else {})}
     if isinstance(item, Path):
         return {"path": item.as_posix()}  # which Windows reads too
     if isinstance(item, dict):
@@ -72,6 +73,8 @@ def _decode(item: Any, channel: Source) -> Any:
             return dtypes.unpack(raw, dtype, tuple(shape))
         case {"strings": texts, "shape": shape}:
             return np.array(texts, object).reshape(shape)
+        case {"bytes": size, "folder": folder}:
+            return Linked.of(_read(channel, size), Path(folder))
         case {"bytes": size}:
             return _read(channel, size)
         case {"path": path}:

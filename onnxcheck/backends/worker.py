@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from onnxcheck import defaults
-from onnxcheck.backends.base import Program, Value
+from onnxcheck.backends.base import Linked, Program, Value
 from onnxcheck.backends.connection import Connection, Disconnected, Request
 from onnxcheck.backends.outcome import Failure, Outcome, Outputs
 from onnxcheck.backends.sessions import CAPACITY, Fixed, SessionCache, Slot
@@ -42,7 +42,7 @@ class Job:
     whole: bool = False  # load it as users deploy it
     patience: float = 1  # times the timeout
     outputs: int | None = None  # how many the model has
-    size: int = CAPACITY  # the bytes of its weights, if the program is a file
+    size: int = CAPACITY  # the bytes of its weights, if those are in a file
     repeats: Repeats | None = None
 
     @property
@@ -62,6 +62,8 @@ class Worker:
         self._overrides: dict[str, str] = {}
         self._files = ExitStack()  # of the last program that was given static shapes
         self._optimized_ahead: dict[Path, Future[Any]] = {}
+        self._unfinished: Callable[[], Outcome] | None = None  # see `start`
+        self._spent: list[int] = []  # sessions that go as the next is loaded
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +76,7 @@ class Worker:
         self._files.close()
 
     def restart(self) -> None:
+        self._unfinished = None
         self._connection.restart()
 
     def interrupt(self) -> None:
@@ -130,6 +133,15 @@ class Worker:
         return self._info["is_ort"]
 
     @property
+    def compiles(self) -> bool:
+        return self._info["compiles"]
+
+    @property
+    def takes_links(self) -> bool:
+        """Whether it can be given a `Linked` program."""
+        return self.is_ort and self._connection.is_direct and not self.compiles
+
+    @property
     def needs_static_shapes(self) -> bool:
         return self._info["needs_static_shapes"]
 
@@ -145,7 +157,7 @@ class Worker:
     @property
     def build_seconds(self) -> float:
         """The time that a model may take to compile, which does not count toward the timeout."""
-        return float(self.spec.get("build") or BUILD_SECONDS * self._info["compiles"])
+        return float(self.spec.get("build") or BUILD_SECONDS * self.compiles)
 
     @cached_property
     def machine(self) -> dict[str, str]:
@@ -154,19 +166,29 @@ class Worker:
         return {} if isinstance(answer, Failure) else answer
 
     def run(self, job: Job) -> Outcome:
-        self.submit(job)
-        return self.collect(job)
+        return self.start(job)()
 
-    def submit(self, job: Job) -> None:
-        """Starts a job, so that two workers can run at the same time. `collect` must follow."""
+    def start(self, job: Job) -> Callable[[], Outcome]:
+        """Starts a job, and returns what waits for its outcome. Any other request waits for that first."""
+
+        @cache
+        def outcome() -> Outcome:
+            self._unfinished = None
+            return self._finish(job)
+
+        self._submit(job)
+        self._unfinished = outcome
+        return outcome
+
+    def _submit(self, job: Job) -> None:
         self._reconnecting(lambda: self._submit_once(job))
 
-    def collect(self, job: Job) -> Outcome:
+    def _finish(self, job: Job) -> Outcome:
         """Waits for a submitted job. A crash or device error counts only if it happens again in a new process."""
         outcome = self._collect(job)
         if isinstance(outcome, Failure) and (outcome.kind == "crash" or outcome.spoils):
             # An earlier job may have damaged the process, or someone else may have killed it.
-            self.submit(job)
+            self._submit(job)
             again = self._collect(job)
             return replace(again, after=outcome) if isinstance(again, Outputs) else again
         return outcome
@@ -177,7 +199,8 @@ class Worker:
 
     def release(self) -> None:
         """Frees every session."""
-        self._ask("release", self._sessions.make_room(self._sessions.capacity))
+        self._wait()
+        self._ask("release", self._evicted(self._sessions.capacity))
 
     def placement(self, program: Program, feeds: Mapping[str, Value] | None = None) -> Outputs | Failure:
         """Loads without running, for a model whose run gave no answer. The result has no values."""
@@ -217,16 +240,22 @@ class Worker:
         slot = self._sessions.take(self._key_of(job))
         if slot is None:
             program, fixed = self._program_of(job)
-            size = len(program) if isinstance(program, bytes) else job.size
+            size = (
+                len(program) if isinstance(program, bytes) and not isinstance(program, Linked) else job.size
+            )
             sent = self._connection.program(program)
             slot = self._sessions.new_slot(self._info["session_overhead"] + size)
             slot.fixed = fixed
-            evicted = self._sessions.make_room(slot.size)
+            evicted = self._evicted(slot.size)
             requests.append(["load", slot.number, sent, job.whole, self._overrides, evicted])
         self._running = slot
         feeds = {name: value for name, value in job.feeds.items() if name not in slot.fixed.inputs}
         run = ["repeat" if job.repeats else "run", slot.number, feeds, *(job.repeats or ())]
         self._connection.send(*requests, run)
+
+    def _evicted(self, room: int) -> list[int]:
+        spent, self._spent = self._spent, []
+        return spent + self._sessions.make_room(room)
 
     def _program_of(self, job: Job) -> tuple[Program, Fixed]:
         if not self.needs_static_shapes:
@@ -260,7 +289,9 @@ class Worker:
         if slot.placement is None and results:
             slot.placement = results[0]
         if slot.placement is not None and not (failure and failure.cost_the_worker):
-            if job.key is None:
+            if job.key is None and slot.size < CAPACITY // 4:
+                self._spent.append(slot.number)
+            elif job.key is None:
                 self._ask("release", [slot.number])
             else:
                 self._sessions.put(self._key_of(job), slot)
@@ -283,8 +314,13 @@ class Worker:
             lambda: self._connection.ask(request(self._connection.program(program)), timeout)
         )
 
+    def _wait(self) -> None:
+        if self._unfinished:
+            self._unfinished()
+
     def _reconnecting(self, action: Callable[[], T]) -> T:
         """Tries once more on a new line if the old one drops. A second drop ends the job, and blames no model."""
+        self._wait()
         try:
             return action()
         except Disconnected:

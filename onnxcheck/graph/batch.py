@@ -1,44 +1,133 @@
-"""Puts regions side by side in one, so that a single session runs them all, each on its own inputs."""
+"""Writes several regions as one model, so that a single session runs them all."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+import onnx
 import onnx_ir as ir
+from onnx_ir import serde
 
 from onnxcheck.graph.region import Region, is_constant, name_of
+from onnxcheck.graph.save import declare, empty_model, fitting_shape, with_constants
 
 
-@dataclass(frozen=True)
 class Batch:
-    """`region` has the outputs of all its parts, in order. No part reads what another has made."""
+    """Regions without subgraphs, side by side. They share no tensor, so an optimiser treats each as if alone.
 
-    region: Region
-    sources: dict[ir.Value, ir.Value]  # for each input of `region`, the parts' tensor that it stands for
+    The batch has the inputs and the outputs of each region in turn. A name is kept where it first occurs.
+    """
 
-    @classmethod
-    def of(cls, parts: Sequence[Region]) -> "Batch":
-        """Copies regions of one model that have no subgraphs. They share their inputs and constants."""
-        shared: dict[ir.Value, ir.Value] = {}
-        nodes, outputs = [], []
-        for number, part in enumerate(parts):
-            made: dict[ir.Value, ir.Value] = {}
-            for node in (x for x in part.nodes if not any(map(is_constant, x.outputs))):
-                for value in node.inputs:
-                    if value and value not in made and value not in shared:
-                        shared[value] = _like(value, name_of(value))
-                        shared[value].const_value = value.const_value if is_constant(value) else None
-                inputs = [value and (made.get(value) or shared[value]) for value in node.inputs]
-                made |= {x: _like(x, x.name and f"{number}:{x.name}") for x in node.outputs}
-                results, attributes = [made[x] for x in node.outputs], list(node.attributes.values())
-                name = f"{number}:{node.name}"
-                nodes.append(
-                    ir.Node(node.domain, node.op_type, inputs, attributes, outputs=results, name=name)
-                )
-            outputs += [made[value] for value in part.outputs]
-        return cls(
-            Region.carve(nodes, outputs, parts[0].opsets), {copy: value for value, copy in shared.items()}
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self.regions = regions
+        self._tensors, self._nodes = _Names(), _Names()
+        # The results come first, so that they are the ones to keep their names.
+        self._names = [
+            {x: self._tensors.new(name) for node in region.nodes for x in node.outputs if (name := x.name)}
+            for region in regions
+        ]
+        for region, names in zip(regions, self._names, strict=True):
+            for value in (*region.inputs, *region.constants):
+                names[value] = self._tensors.new(name_of(value))
+
+    @cached_property
+    def node_names(self) -> list[list[str]]:
+        """What the nodes of each region are called in the batch."""
+        return [[self._nodes.new(name_of(node)) for node in region.nodes] for region in self.regions]
+
+    def feeds(self, inputs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Returns the batch's inputs, given those of each region."""
+        return {
+            names[value]: given[name_of(value)]
+            for region, names, given in zip(self.regions, self._names, inputs, strict=True)
+            for value in region.inputs
+        }
+
+    def split(self, values: Sequence[Any]) -> list[list[Any]]:
+        """Returns the outputs of each region, given the batch's."""
+        rest = iter(values)
+        return [[next(rest) for _ in region.outputs] for region in self.regions]
+
+    def serialized(self, feeds: Mapping[str, Any], folder: Path | None = None) -> bytes:
+        """Returns the model. Weights that are stored in `folder` are only referred to."""
+        writer, constants = _Writer(self.regions[0].opsets), []
+        for region, names, node_names in zip(self.regions, self._names, self.node_names, strict=True):
+            for node, name in zip(region.nodes, node_names, strict=True):
+                writer.add_node(node, name, names)
+            for value in region.inputs:
+                writer.add_input(value, names[value], feeds[names[value]])
+            for value in region.outputs:
+                writer.add_output(value, names[value])
+            constants += [(names[value], value) for value in region.constants]
+        return with_constants(writer.model, constants, folder)
+
+
+class Chain:
+    """Regions in a row, each on the results of those before it. It has the outputs of each in turn."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self.regions = regions
+        made = {value for region in regions for value in region.outputs}
+        self.inputs = list(dict.fromkeys(x for region in regions for x in region.inputs if x not in made))
+
+    def serialized(self, feeds: Mapping[str, Any], folder: Path | None = None) -> bytes:
+        """Returns the model. Weights that are stored in `folder` are only referred to."""
+        writer = _Writer(self.regions[0].opsets)
+        for node in dict.fromkeys(node for region in self.regions for node in region.nodes):
+            writer.add_node(node, name_of(node), {})
+        for value in self.inputs:
+            writer.add_input(value, name_of(value), feeds[name_of(value)])
+        for value in (value for region in self.regions for value in region.outputs):
+            writer.add_output(value, name_of(value))
+        constants = {name_of(x): x for region in self.regions for x in region.constants}
+        return with_constants(writer.model, constants.items(), folder)
+
+
+class _Names:
+    """Gives out each name once."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def new(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            name = f"{name}#{len(self._taken)}"
+        self._taken.add(name)
+        return name
+
+
+class _Writer:
+    """Writes a graph. Most of its tensors are of a few types, and each of those is serialised once."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self.model = empty_model(opsets)
+        self._graph = self.model.graph
+        self._types: dict[Any, onnx.TypeProto] = {}
+
+    def add_node(self, node: ir.Node, name: str, renamed: Mapping[ir.Value, str]) -> None:
+        if any(map(is_constant, node.outputs)):
+            return
+        inputs = ["" if x is None else renamed.get(x) or name_of(x) for x in node.inputs]
+        outputs = [renamed.get(x) or name_of(x) for x in node.outputs]
+        while outputs and not outputs[-1]:  # runtimes count even an unnamed one
+            outputs.pop()
+        proto = self._graph.node.add(
+            op_type=node.op_type, domain=node.domain, name=name, input=inputs, output=outputs
         )
+        for attribute in node.attributes.values():
+            serde.serialize_attribute_into(proto.attribute.add(), attribute)
 
+    def add_input(self, value: ir.Value, name: str, data: Any) -> None:
+        self._graph.input.add(name=name, type=self._type(value, fitting_shape(value, data)))
 
-def _like(value: ir.Value, name: str | None) -> ir.Value:
-    return ir.Value(name=name, type=value.type, shape=value.shape)
+    def add_output(self, value: ir.Value, name: str) -> None:
+        self._graph.output.add(name=name, type=self._type(value, None))
+
+    def _type(self, value: ir.Value, shape: ir.Shape | None) -> onnx.TypeProto | None:
+        key = value.type, None if shape is None else shape.dims
+        if key not in self._types and value.type is not None:
+            declare(info := onnx.ValueInfoProto(), value, shape)
+            self._types[key] = info.type
+        return self._types.get(key)

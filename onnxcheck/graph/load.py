@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from onnxcheck.files import protect
 from onnxcheck.graph.declarations import Declaration, declarations_in
 from onnxcheck.graph.defects import InvalidModel, shared_node_name, structural_defect
 from onnxcheck.graph.outline import outline
-from onnxcheck.graph.read import read_model
+from onnxcheck.graph.read import read_model, read_without_weights
 from onnxcheck.graph.region import name_of, operands
 from onnxcheck.graph.sparse import densified
-from onnxcheck.graph.weights import bind_weights
+from onnxcheck.graph.weights import bind_weights, leave_in_place
+from onnxcheck.protobuf import Span
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 _CALLS = "onnxcheck.calls"  # metadata that InlinePass copies from a call to the nodes that replace it
@@ -43,13 +45,28 @@ class Loaded:
     )
 
 
-def load(source: ModelSource) -> Loaded:
-    """Raises `InvalidModel` for a model that breaks ONNX's rules, and `InputError` for any other bad source."""
+def load(source: ModelSource, *, in_place: bool = False) -> Loaded:
+    """Raises `InvalidModel` for a model that breaks ONNX's rules, and `InputError` for any other bad source.
+
+    With `in_place`, large weights stay in the model's file as external data does, so the file must last.
+    """
+    if in_place and isinstance(source, str | os.PathLike) and (read := read_without_weights(Path(source))):
+        with suppress(InputError):  # the whole file gives the better message
+            return _load(source, read)
+    return _load(source, None)
+
+
+def _load(source: ModelSource, without_weights: tuple[onnx.ModelProto, dict[str, Span]] | None) -> Loaded:
     path = None if isinstance(source, onnx.ModelProto | ir.Model) else Path(source)
     label, proto = label_of(source), None
     try:
         if isinstance(source, ir.Model):
             loaded = Loaded(source.clone(), label)
+        elif path and without_weights:
+            proto, spans = without_weights
+            _require_a_model(proto)
+            loaded = Loaded(ir.from_proto(densified(proto)), label, path.absolute())
+            leave_in_place(loaded.model, path, spans)
         else:
             proto, binary = (
                 (source, False) if isinstance(source, onnx.ModelProto) else read_model(Path(source))

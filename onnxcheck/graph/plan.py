@@ -1,6 +1,7 @@
 """How a model is divided for checking."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import onnx_ir as ir
@@ -34,6 +35,11 @@ class Plan:
     def asks_for_all(self) -> bool:
         """Whether the whole model is to be checked. A stored plan shows a selection only by its skipped steps."""
         return not self.selected and all(step.role != "skipped" for step in self.steps)
+
+    @cached_property
+    def last_readers(self) -> dict[ir.Value, Region]:
+        """The last region that reads each tensor."""
+        return {value: step.region for step in self.steps for value in step.region.inputs}
 
     def hosted(self) -> list[ir.Node]:
         inside = {node for step in self.steps for node in step.region.nodes}

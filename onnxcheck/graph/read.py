@@ -1,5 +1,6 @@
 """Turns a file into a ModelProto, or says exactly why it is not one."""
 
+import mmap
 import re
 from pathlib import Path
 
@@ -10,8 +11,11 @@ from google.protobuf.message import DecodeError
 
 from onnxcheck.errors import InputError
 from onnxcheck.graph.defects import InvalidModel
+from onnxcheck.graph.weights import LARGE_BYTES
+from onnxcheck.protobuf import Span, without_weights
 
 _PROTOBUF_LIMIT = 2**31
+_LARGE_FILE = 4 << 20  # bytes
 _TEXT = re.compile(rb"(\s|#.*\n)*<\s*ir_version")
 
 
@@ -37,6 +41,25 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, bool]:
         cause = "it is truncated or corrupt" if data[0] == 8 else "it is not an ONNX model"  # 8: ir_version
         raise InputError(cause) from error
     return proto, True
+
+
+def read_without_weights(path: Path) -> tuple[onnx.ModelProto, dict[str, Span]] | None:
+    """Reads a large binary file but for the data of its large initializers, and says where in it those lie.
+
+    It is None for any other file, and for a damaged one.
+    """
+    try:
+        if path.suffix != ".onnx" or not _LARGE_FILE <= path.stat().st_size < _PROTOBUF_LIMIT:
+            return None
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            rest, spans = without_weights(memoryview(mapped), LARGE_BYTES)
+        proto = onnx.ModelProto.FromString(rest)
+    except (OSError, DecodeError):
+        return None
+    names = [tensor.name for tensor in proto.graph.initializer]
+    if not spans or len(set(names)) < len(names):
+        return None
+    return proto, {names[position]: span for position, span in spans.items()}
 
 
 def _parse_text(data: bytes) -> onnx.ModelProto:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 _RANDOM = {
@@ -58,6 +59,16 @@ class Region:
     @property
     def node_names(self) -> list[str]:
         return [name_of(node) for node in self.nodes]
+
+
+def as_declared(region: Region, values: Sequence[Any]) -> list[Any]:
+    """Casts results to their declared types. A wrong type is a finding, but later regions need the right one."""
+    return [
+        data.astype(dtype.numpy(), copy=False)
+        if isinstance(data, np.ndarray) and (dtype := value.dtype)
+        else data
+        for value, data in zip(region.outputs, values, strict=True)
+    ]
 
 
 def name_of(item: ir.Node | ir.Value) -> str:

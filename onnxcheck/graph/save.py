@@ -1,19 +1,19 @@
 """Serialises models and regions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf import wrappers_pb2
 from onnx_ir import serde
 
 from onnxcheck.files import StrPath, staged
 from onnxcheck.graph.region import Region, name_of
-from onnxcheck.graph.weights import weights
+from onnxcheck.graph.weights import StoredTensor, weights
 from onnxcheck.numerics.dtypes import pack
+from onnxcheck.protobuf import as_varint
 
 #: More weights than this go to a file beside the model: a protobuf ends at 2 GB.
 INLINE_BYTES = 1 << 30
@@ -35,17 +35,23 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in weights(model) if tensor.dtype != ir.DataType.STRING)
 
 
+def empty_model(opsets: Mapping[str, int]) -> onnx.ModelProto:
+    """A model for regions to be written into."""
+    proto = onnx.ModelProto(ir_version=_ir_version(opsets))
+    proto.graph.name = "region"
+    for domain, version in opsets.items():
+        proto.opset_import.add(domain=domain, version=version)
+    return proto
+
+
 def region_skeleton(region: Region, feeds: Mapping[str, Any] | None = None) -> onnx.ModelProto:
     """A model of the region's nodes and run-time inputs. The constants are left undefined.
 
     Dimensions stay as the model declares them, since fusions depend on that, except where `feeds`
     shows a declaration to be stale.
     """
-    proto = onnx.ModelProto(ir_version=_ir_version(region.opsets))
+    proto = empty_model(region.opsets)
     graph = proto.graph
-    graph.name = "region"
-    for domain, version in region.opsets.items():
-        proto.opset_import.add(domain=domain, version=version)
     for node in region.nodes:
         serde.serialize_node_into(graph.node.add(), node)
     for value in region.inputs:
@@ -68,27 +74,48 @@ def region_proto(region: Region, feeds: Mapping[str, Any] | None = None) -> onnx
 
 
 def region_bytes(region: Region, feeds: Mapping[str, Any]) -> bytes:
-    """`region_proto`, serialised with one copy of each weight where protobuf makes three.
+    """`region_proto`, serialised."""
+    return with_constants(region_skeleton(region, feeds), ((name_of(x), x) for x in region.constants))
 
-    A protobuf that follows another is merged into it, so each weight can follow as a model of its own.
+
+def with_constants(
+    skeleton: onnx.ModelProto, constants: Iterable[tuple[str, ir.Value]], folder: Path | None = None
+) -> bytes:
+    """Serialises a model with these constants under these names, with one copy of each where protobuf makes three.
+
+    A protobuf that follows another is merged into it, so each weight can follow as a model of its own. Those that
+    are stored in `folder` are only referred to, as external data.
     """
-    parts: list[Any] = [region_skeleton(region, feeds).SerializeToString()]
-    for value in region.constants:
-        tensor = value.const_value
-        assert tensor is not None
-        if tensor.dtype == ir.DataType.STRING:
-            return region_proto(region, feeds).SerializeToString()
-        head = onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
-        fields = [head.SerializeToString(), *_field(head.RAW_DATA_FIELD_NUMBER, [pack(tensor.numpy())])]
+    parts: list[Any] = [skeleton.SerializeToString()]
+    for name, value in constants:
+        assert value.const_value is not None
+        fields = _tensor_fields(name, value.const_value, folder)
         initializer = _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, fields)
         parts += _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, initializer)
     return b"".join(parts)
 
 
+def _tensor_fields(name: str, tensor: ir.TensorProtocol, folder: Path | None) -> list[Any]:
+    if tensor.dtype == ir.DataType.STRING:
+        whole = serde.serialize_tensor(tensor)
+        whole.name = name
+        return [whole.SerializeToString()]
+    head = onnx.TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+    if not (isinstance(tensor, StoredTensor) and tensor.can_be_linked_from(folder)):
+        return [head.SerializeToString(), *_field(head.RAW_DATA_FIELD_NUMBER, [pack(tensor.numpy())])]
+    head.data_location = onnx.TensorProto.EXTERNAL
+    for key, entry in {
+        "location": tensor.file.name,
+        "offset": tensor.offset,
+        "length": tensor.nbytes,
+    }.items():
+        head.external_data.add(key=key, value=str(entry))
+    return [head.SerializeToString()]
+
+
 def _field(number: int, parts: list[Any]) -> list[Any]:
     """The tag and length that protobuf puts before bytes or a message."""
-    length = wrappers_pb2.UInt64Value(value=sum(map(len, parts))).SerializeToString()[1:] or b"\0"
-    return [bytes([number << 3 | 2]), length, *parts]
+    return [bytes([number << 3 | 2]), as_varint(sum(map(len, parts))), *parts]
 
 
 def fitting_shape(value: ir.Value, data: Any) -> ir.Shape | None:

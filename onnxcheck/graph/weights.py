@@ -1,7 +1,7 @@
-"""A model's weights. External data is read from its file each time that it is needed, so that it is never held."""
+"""A model's weights. Those in a file are read each time that they are needed, so that they are never held."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,34 @@ import onnx_ir as ir
 from onnxcheck.errors import InputError
 from onnxcheck.graph.defects import InvalidModel
 from onnxcheck.numerics import dtypes
+from onnxcheck.protobuf import Span
+
+#: A weight of this size is worth leaving in its file.
+LARGE_BYTES = 32 << 10
+
+
+class StoredTensor(ir.LazyTensor):
+    """A weight that lies in a file. A runtime on this machine can read it there itself."""
+
+    def __init__(self, file: Path, offset: int, like: ir.TensorProtocol) -> None:
+        read = partial(_read, file, offset, like.dtype, like.shape.numpy())
+        super().__init__(read, like.dtype, like.shape, name=like.name)
+        self.file, self.offset = file, offset
+
+    def can_be_linked_from(self, folder: Path | None) -> bool:
+        """Tells whether a model in this folder can have it as external data. Shape inference reads small ones."""
+        return self.file.parent == folder and self.nbytes >= LARGE_BYTES and str(self.file).isprintable()
+
+
+def leave_in_place(model: ir.Model, path: Path, spans: Mapping[str, Span]) -> None:
+    """Has initializers read their data from the model's own file. Raises ValueError if that does not fit one."""
+    file = path.resolve()
+    for name, span in spans.items():
+        value = model.graph.initializers[name]
+        empty = value.const_value
+        if not isinstance(empty, ir.serde.TensorProtoTensor) or empty.nbytes != span.end - span.start:
+            raise ValueError(f"the data of {name!r} does not fit")
+        value.const_value = StoredTensor(file, span.start, empty)
 
 
 def bind_weights(model: ir.Model, path: Path | None) -> set[Path]:
@@ -29,8 +57,7 @@ def bind_weights(model: ir.Model, path: Path | None) -> set[Path]:
             return None
         file = _locate(tensor, path)
         files.add(file)
-        read = partial(_read, file, tensor.offset or 0, tensor.dtype, tensor.shape.numpy())
-        return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+        return StoredTensor(file, tensor.offset or 0, tensor)
 
     bodies = [
         graph for function in model.functions.values() for graph in (function.graph, *function.subgraphs())

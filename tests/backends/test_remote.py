@@ -239,9 +239,9 @@ def test_a_file_that_a_wrapper_cannot_see_is_sent(tmp_path):
     python = program(tmp_path / "python", f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
     with Worker(Spec.parse(f"cpu:python={python}")) as worker:
         assert worker.versions
-        worker.submit(job := Job(lambda: file, {"x": np.zeros(4, np.float32)}))
+        outcome = worker.start(Job(lambda: file, {"x": np.zeros(4, np.float32)}))
         shutil.move(file, tmp_path / "gone")
-        np.testing.assert_allclose(worker.collect(job).values[0], np.e, rtol=1e-6)
+        np.testing.assert_allclose(outcome().values[0], np.e, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bfloat16", ml_dtypes.bfloat16), ("int4", ml_dtypes.int4)])

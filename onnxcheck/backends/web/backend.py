@@ -16,12 +16,12 @@ import numpy as np
 from onnxcheck.backends.base import Backend, Program, Session, Unsupported, Value
 from onnxcheck.backends.ort_errors import classified
 from onnxcheck.backends.ort_passes import pass_names
-from onnxcheck.backends.protobuf import external_data
 from onnxcheck.backends.trial import TRIAL, TRIAL_FEEDS
 from onnxcheck.backends.web import chromium
 from onnxcheck.backends.web.page import Page, PageError
 from onnxcheck.backends.web.placement import placement_in
 from onnxcheck.numerics import dtypes
+from onnxcheck.protobuf import external_data
 
 _PROVIDERS = ("wasm", "webgpu")
 _PACKAGE = "node_modules/onnxruntime-web"

@@ -104,7 +104,7 @@ def check(
         from onnxcheck.search.space import InputSpace
 
         pair = Pair(*workers)
-        loaded = load_plain(model, settings)
+        loaded = load_plain(model, settings, in_place=True)
         steps = Planner(loaded.model, inputs, dims or {}, shapes or {}, seed, settings, [model]).plan()
         samples = (
             steps.starts()
@@ -147,8 +147,8 @@ def rewrite(
         from onnxcheck.backends.pair import Pair
         from onnxcheck.graph.outline import with_weights
         from onnxcheck.graph.save import save
+        from onnxcheck.jobs.check.hosting import open_session_host
         from onnxcheck.jobs.check.plan import load_plain, make_plan
-        from onnxcheck.jobs.check.runner import open_host
         from onnxcheck.jobs.results import versions
         from onnxcheck.rewriter.divide import NodeSelection
         from onnxcheck.rewriter.instrument import Manifest, instrument
@@ -157,7 +157,7 @@ def rewrite(
         loaded = load_plain(model, settings)
         plan = make_plan(loaded, pair.candidate, regions, NodeSelection(listed(nodes), listed(ops)))
         versions(pair)  # refuses a backend that is not there
-        open_host(loaded, plan, pair, settings)  # and a model that would not load
+        open_session_host(loaded, plan, pair, settings)  # and a model that would not load
     stored = {"atol": atol, "rtol": rtol, "fail_fast": fail_fast, "calls": loaded.calls}
     manifest = Manifest.of(pair.reference.spec, pair.candidate.spec, **stored)
     checked = with_weights(instrument(plan, manifest), loaded.model)

@@ -1,114 +1,95 @@
-"""Runs an instrumented model in ONNX Runtime, and calls back for each step."""
+"""Takes a sample through the steps of a plan, and keeps each tensor for as long as a later step reads it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 
-import onnx
-import onnxruntime as ort
-from onnx_ir import serde
+import numpy as np
 
-from onnxcheck.backends import ort_values
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.messages import one_line, too_new_opset
-from onnxcheck.custom_ops.library import library_path
-from onnxcheck.errors import InputError
-from onnxcheck.graph.outline import graphs_in
 from onnxcheck.graph.plan import Plan, Step
-from onnxcheck.graph.region import is_constant, name_of
-from onnxcheck.jobs.check.handover import Call, Reply
-from onnxcheck.jobs.check.run_on import handled_by
-from onnxcheck.numerics.dtypes import Array
+from onnxcheck.graph.region import name_of
+from onnxcheck.graph.save import fits
 
 #: Runs a step, and returns its results. The inputs are valid only during the call.
 Visit = Callable[[Step, dict[str, Value]], list[Value]]
+#: Is shown the tensors that a host holds, before the first step. The mapping stays up to date.
+Preview = Callable[[Mapping[str, Value]], None]
 
 
 class HostError(Exception):
-    """A node that runs in the hosting session, such as a Loop, rejected its inputs."""
+    """The host has rejected the model's inputs, or a node that it runs itself, such as a Loop, its own."""
 
 
-class Host:
-    """The ONNX Runtime session that takes care of a model's control flow, and of freeing its tensors."""
+class Host(ABC):
+    """Decides which step comes next."""
 
-    def __init__(self, plan: Plan, instrumented: onnx.ModelProto, libraries: Sequence[str] = ()) -> None:
-        """Takes over `instrumented`, the outline of the plan's instrumented model."""
-        self.plan = plan
-        _fill_weights(instrumented, plan)
-        settings = ort.SessionOptions()
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        settings.log_severity_level, settings.intra_op_num_threads = 4, 1
-        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = settings.enable_mem_reuse = False
-        # Of the nodes that are ready, this order takes the first: the model's own, where tensors die soonest.
-        settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        try:
-            for library in (library_path(), *libraries):
-                settings.register_custom_ops_library(library)
-            self._session = ort.InferenceSession(
-                instrumented.SerializeToString(),
-                settings,
-                providers=["CPUExecutionProvider"],
-                enable_fallback=False,
-            )
-        except Exception as error:
-            raise InputError(_refusal(one_line(str(error)))) from error
+    plan: Plan
 
-    def run(self, feeds: Mapping[str, Value], visit: Visit, interrupt: Callable[[], None]) -> list[Value]:
+    @abstractmethod
+    def run(
+        self,
+        feeds: Mapping[str, Value],
+        visit: Visit,
+        interrupt: Callable[[], None],
+        preview: Preview | None = None,
+    ) -> list[Value]:
         """Runs one sample, and returns the model's outputs.
 
         What `visit` raises ends the run and is raised here. On Ctrl-C, `interrupt` must unblock `visit`.
+        `preview` is called only if the steps will come in the plan's order, once each.
         """
-        raised: list[BaseException] = []
-
-        def handler(call: Call, inputs: Sequence[Array]) -> Reply:
-            step = self.plan.steps[call.index]
-            try:
-                if raised:
-                    raise raised[0]
-                named = dict(zip(map(name_of, step.region.inputs), inputs, strict=False))
-                return Reply(visit(step, named))
-            except BaseException as error:
-                raised.append(error)
-                raise
-
-        def host() -> list[Value]:
-            try:
-                with handled_by(handler):
-                    return ort_values.run(self._session, feeds)
-            except Exception as error:
-                raise (raised[0] if raised else HostError(one_line(str(error)))) from None
-
-        # On a thread of its own, so that Ctrl-C arrives here and not inside a callback from C.
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                running = pool.submit(host)
-                while wait([running], 0.2).not_done:  # Windows lets Ctrl-C through only between waits
-                    pass
-                return running.result()
-            except (KeyboardInterrupt, SystemExit) as error:
-                raised.append(error)
-                interrupt()
-                raise
 
 
-def _refusal(message: str) -> str:
-    runtime = f"onnxruntime {ort.__version__}"
-    if opsets := too_new_opset(message):
-        domain, used, latest = opsets
-        return f"its {domain} opset {used} is newer than {runtime} runs; export it at opset {latest} or below"
-    return f"{runtime} cannot load it: {message}"
+class PlainHost(Host):
+    """The host of a plan in which every node belongs to a step. `other` takes the inputs that it has doubts about."""
 
+    def __init__(self, plan: Plan, other: Callable[[], Host]) -> None:
+        self.plan, self._other = plan, other
 
-def _fill_weights(proto: onnx.ModelProto, plan: Plan) -> None:
-    """Fills in the weights that the host's own nodes read. Workers get the others from the plan."""
-    hosted = {value for node in plan.hosted() for value in node.inputs}
-    values = {name: value for graph in plan.model.graphs() for name, value in graph.initializers.items()}
-    for graph in graphs_in(proto.graph):
-        for tensor in graph.initializer:
-            value = values[tensor.name]
-            if tensor.data_location == onnx.TensorProto.EXTERNAL and value.const_value is not None:
-                tensor.Clear()
-                if value in hosted or value.is_graph_output() or not is_constant(value):
-                    serde.serialize_tensor_into(tensor, value.const_value)
-                else:
-                    tensor.data_type, tensor.dims[:] = value.const_value.dtype, [0]
-                tensor.name = name_of(value)
+    def run(
+        self,
+        feeds: Mapping[str, Value],
+        visit: Visit,
+        interrupt: Callable[[], None],
+        preview: Preview | None = None,
+    ) -> list[Value]:
+        """Runs the steps in their order."""
+        graph = self.plan.model.graph
+        defaults = (x for x in (*graph.inputs, *graph.outputs) if x.name not in feeds)
+        tensors = {
+            **{name_of(x): x.const_value.numpy() for x in defaults if x.const_value is not None},
+            **feeds,
+        }
+        if not self._accepts(tensors):
+            return self._other().run(feeds, visit, interrupt)
+        if preview:
+            preview(tensors)
+        try:
+            for step in self.plan.steps:
+                self._take(step, tensors, visit)
+        except KeyboardInterrupt:
+            interrupt()
+            raise
+        return [tensors[name_of(value)] for value in graph.outputs]
+
+    def _take(self, step: Step, tensors: dict[str, Value], visit: Visit) -> None:
+        region, last_readers = step.region, self.plan.last_readers
+        inputs = {name_of(value): tensors[name_of(value)] for value in region.inputs}
+        if step.role == "python":  # read-only, as a session hands them to a kernel
+            inputs = {name: np.broadcast_to(data, data.shape) for name, data in inputs.items()}
+        results = visit(step, inputs)
+        for value, data in zip(region.outputs, results, strict=True):
+            if value in last_readers or value.is_graph_output():
+                tensors[name_of(value)] = data
+        for value in region.inputs:
+            if last_readers[value] is region and not value.is_graph_output():
+                del tensors[name_of(value)]
+
+    def _accepts(self, tensors: Mapping[str, Value]) -> bool:
+        for value in self.plan.model.graph.inputs:
+            data = tensors.get(name_of(value))
+            if not (isinstance(data, np.ndarray) and value.dtype and data.dtype == value.dtype.numpy()):
+                return False
+            if not fits(value, data):
+                return False
+        return True

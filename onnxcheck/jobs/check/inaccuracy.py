@@ -12,8 +12,7 @@ from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.pair import Observation, run_region
 from onnxcheck.graph.plan import Step
-from onnxcheck.graph.region import Region
-from onnxcheck.jobs.check.regions import as_declared
+from onnxcheck.graph.region import Region, as_declared
 from onnxcheck.jobs.check.replay import Replayer
 from onnxcheck.jobs.check.suspects import InputStore
 from onnxcheck.judge.judgement import Policy

@@ -15,10 +15,10 @@ from onnxcheck.rewriter.instrument import Manifest, Restored, is_instrumented, r
 from onnxcheck.rewriter.probe import settle_types, surviving_names
 
 
-def load_plain(model: ModelSource, settings: Settings) -> Loaded:
+def load_plain(model: ModelSource, settings: Settings, *, in_place: bool = False) -> Loaded:
     """Loads a model and types its tensors. An instrumented one stands for the model that it was made from."""
     settings.tell("loading")
-    loaded = load(model)
+    loaded = load(model, in_place=in_place)
     if is_instrumented(loaded.model):
         loaded = restore(loaded).loaded
     settle_types(loaded, settings.libraries)

@@ -1,6 +1,6 @@
 """Runs each step of a plan when the host reaches it, and has it judged while its inputs live."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -16,7 +16,9 @@ from onnxcheck.custom_ops.parallel_check import mismatches
 from onnxcheck.custom_ops.registry import DOMAIN
 from onnxcheck.errors import InputError
 from onnxcheck.graph.plan import Step
-from onnxcheck.graph.region import Region, attribute_values, name_of
+from onnxcheck.graph.region import Region, as_declared, attribute_values, name_of
+from onnxcheck.jobs.check.host import Host
+from onnxcheck.jobs.check.lookahead import Foreseen, Lookahead
 from onnxcheck.jobs.check.map_nodes import MapSteps, is_map_node
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.jobs.check.suspects import Suspects
@@ -26,6 +28,10 @@ from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.region import judge_region, values_to_pass_on
 from onnxcheck.localize.suspect import Suspect
+from onnxcheck.numerics.distance import identical
+
+#: Is told of each step that has run: its inputs, and the values that later steps get.
+OnStep = Callable[[Step, Mapping[str, Value], list[Value]], None]
 
 
 class Stop(Exception):
@@ -46,16 +52,34 @@ class RegionChecker:
     suspects: Suspects
     races: RaceSearch
 
-    def visit(self, run: SampleRun, step: Step, inputs: Mapping[str, Value]) -> list[Value]:
-        """Runs one step, and returns the values that later steps get. Raises `Stop` or `Refused`."""
-        if step.role == "checked":
-            values = self._check(run, step, step.region, inputs)
-            self._check_maps(run, zip(step.region.outputs, values, strict=True), step.region.opsets)
-            return values
-        return self._run_once(run, step, inputs)
+    def check(self, run: SampleRun, host: Host, on_step: OnStep | None = None, *, keep: bool) -> list[Value]:
+        """Takes a sample through all steps, and returns the model's outputs. `keep` is for further samples.
 
-    def visit_feeds(self, run: SampleRun, model: ir.Model) -> None:
-        """Checks the map nodes that read the model's own inputs. Raises as `visit` does."""
+        Raises `Stop`, `Refused` or `HostError`.
+        """
+        ahead: Lookahead | None = None
+
+        def preview(tensors: Mapping[str, Value]) -> None:
+            nonlocal ahead
+            ahead = Lookahead(self.pair, host.plan, tensors, keep=keep)
+
+        def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
+            if step.role != "checked":
+                values = self._run_once(run, step, inputs)
+            elif ahead:
+                values = self._check(run, step, step.region, inputs, ahead.take(step, inputs))
+            else:
+                values = self._check(run, step, step.region, inputs)
+                self._check_maps(run, zip(step.region.outputs, values, strict=True), step.region.opsets)
+            if on_step:
+                on_step(step, inputs, values)
+            return values
+
+        self._check_feeds(run, host.plan.model)
+        return host.run(run.sample.feeds, visit, self.pair.interrupt, preview)
+
+    def _check_feeds(self, run: SampleRun, model: ir.Model) -> None:
+        """Checks the map nodes that read the model's own inputs."""
         inputs = [value for value in model.graph.inputs if any(map(is_map_node, value.consumers()))]
         feeds = run.sample.feeds if inputs else {}
         self._check_maps(
@@ -73,10 +97,19 @@ class RegionChecker:
             for step in self._map_steps.reading(value, opsets):
                 self._check(run, step, step.region, {name_of(value): data})
 
-    def _check(self, run: SampleRun, step: Step, region: Region, inputs: Mapping[str, Value]) -> list[Value]:
+    def _check(
+        self,
+        run: SampleRun,
+        step: Step,
+        region: Region,
+        inputs: Mapping[str, Value],
+        foreseen: Foreseen | None = None,
+    ) -> list[Value]:
         """Checks the step's region, or one node of it."""
-        seen = self.pair.observe(region, inputs, keep=True)
+        seen = foreseen.seen if foreseen else self.pair.observe(region, inputs, keep=True)
         judgement = judge_region(seen, self.policy)
+        if foreseen and judgement.status != "pass":
+            seen, judgement = self._confirmed(foreseen, judgement)
         if (
             len(region.nodes) > 1
             and seen.failed
@@ -103,6 +136,21 @@ class RegionChecker:
         if values is None:
             raise _no_result(region)
         return as_declared(region, values)
+
+    def _confirmed(self, foreseen: Foreseen, judgement: Judgement) -> tuple[Observation, Judgement]:
+        """Runs a region alone that did not pass in a batch, which is a model that the user does not have.
+
+        If it passes now, the batch's result stands only where it is a fault that comes and goes.
+        """
+        seen = foreseen.seen
+        alone = self.pair.observe(seen.region, seen.inputs, keep=True)
+        if _are_equal(alone.expected, seen.expected) and _are_equal(alone.actual, seen.actual):
+            return seen, judgement
+        second = judge_region(alone, self.policy)
+        is_candidates = judgement.symptom and not _are_equal(alone.actual, seen.actual)
+        if second.status == "pass" and is_candidates and not _are_equal(foreseen.again(), seen.actual):
+            return seen, judgement
+        return alone, second
 
     def _race_in(self, seen: Observation) -> Judgement | None:
         """Returns the failure that a region shows when it is repeated with several threads, if there is one."""
@@ -157,12 +205,8 @@ class RegionChecker:
         return Outputs([np.array(data) for value, data in passed_on if value in region.outputs])
 
 
-def as_declared(region: Region, values: Sequence[Value]) -> list[Value]:
-    """Casts results to their declared types. A wrong type is a finding, but later regions need the right one."""
-    return [
-        data.astype(value.dtype.numpy(), copy=False) if isinstance(data, np.ndarray) and value.dtype else data
-        for value, data in zip(region.outputs, values, strict=True)
-    ]
+def _are_equal(one: Outcome | None, other: Outcome) -> bool:
+    return isinstance(one, Outputs) and isinstance(other, Outputs) and identical(one.values, other.values)
 
 
 def _no_result(region: Region) -> Stop:

@@ -8,9 +8,9 @@ from onnxcheck.backends.outcome import Outputs
 from onnxcheck.backends.pair import Pair, run_region
 from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.plan import Step
-from onnxcheck.graph.region import name_of
+from onnxcheck.graph.region import as_declared, name_of
 from onnxcheck.jobs.check.host import Host, HostError
-from onnxcheck.jobs.check.regions import Stop, as_declared
+from onnxcheck.jobs.check.regions import Stop
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.spread import Noise

@@ -11,7 +11,7 @@ A model with state first runs its loop, whose steps are then the samples (`jobs/
 6. The suspects are shrunk and explained (`suspects`).
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from onnxcheck.backends.base import Value
@@ -24,8 +24,9 @@ from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.graph.save import weight_bytes
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.check.accumulation import accumulated_errors
-from onnxcheck.jobs.check.host import Host, HostError
+from onnxcheck.jobs.check.host import HostError
 from onnxcheck.jobs.check.hosted_nodes import record_hosted_nodes
+from onnxcheck.jobs.check.hosting import open_host
 from onnxcheck.jobs.check.range_coders import check_range_coders
 from onnxcheck.jobs.check.regions import Refused, RegionChecker, Stop
 from onnxcheck.jobs.check.replay import Replayer
@@ -46,7 +47,6 @@ from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.localize.explain import Explainer
 from onnxcheck.localize.non_finite import NonFiniteWatch
-from onnxcheck.rewriter.instrument import Manifest, instrument
 from onnxcheck.search.space import InputSpace
 
 
@@ -107,22 +107,20 @@ class CheckRunner:
         """Returns whether every sample got to the end. Only a finding can excuse one that does not."""
         total, done = len(samples) * len(self._plan.steps), 0
 
-        def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
+        def look_at(step: Step, inputs: Mapping[str, Value], values: list[Value]) -> None:
             nonlocal done
             self._settings.tell("regions", done, max(total, done + 1))  # a loop runs its steps again
             done += 1
-            values = self._checker.visit(self.runs[-1], step, inputs)
             self._non_finite.look_at_region(step.region, inputs, values)
             if self._settings.fail_fast and self._suspects:
                 raise Stop("--fail-fast stopped at the first finding")
-            return values
 
         for number, sample in enumerate(samples):
             run = SampleRun(number, sample, self._board.steps.store if self._board.steps else None)
             self.runs.append(run)
             try:
-                self._checker.visit_feeds(run, self._plan.model)
-                run.outputs = outputs = self._host.run(sample.feeds, visit, self._pair.interrupt)
+                has_more = len(samples) > 1 or self._settings.search
+                run.outputs = outputs = self._checker.check(run, self._host, look_at, keep=has_more)
             except (Stop, Refused, HostError) as error:
                 if not self._suspects:
                     raise InputError(f"{self._loaded.label}: {error}{advice(sample, str(error))}") from error
@@ -222,12 +220,3 @@ class CheckRunner:
         report.end_to_end = self._whole.end_to_end.results()
         self._board.complete(report)
         return report
-
-
-def open_host(loaded: Loaded, plan: Plan, pair: Pair, settings: Settings) -> Host:
-    """Instruments a model and loads it. Raises `InputError` if ONNX Runtime refuses it."""
-    try:
-        manifest = Manifest.of(pair.reference.spec, pair.candidate.spec)
-        return Host(plan, instrument(plan, manifest), settings.libraries)
-    except InputError as error:
-        raise InputError(f"{loaded.label}: {error}{advice(None, str(error))}") from error

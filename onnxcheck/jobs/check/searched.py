@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from onnxcheck.backends.base import Value
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.check.host import Host, HostError
@@ -64,13 +62,8 @@ class CheckSearch(SearchStage):
         ledger, suspects = Ledger(self._loaded), Suspects()
         run = SampleRun(number, self.samples[number])
         checker = replace(self._checker, ledger=ledger, suspects=suspects)
-
-        def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
-            return checker.visit(run, step, inputs)
-
         try:
-            checker.visit_feeds(run, self._host.plan.model)
-            run.outputs = self._host.run(trial.feeds, visit, self._pair.interrupt)
+            run.outputs = checker.check(run, self._host, keep=True)
         except (Refused, HostError):  # the reference took the whole model, but these inputs are not valid
             return False
         except Stop:

@@ -17,9 +17,8 @@ from onnxcheck.backends.worker import Worker
 from onnxcheck.errors import InputError
 from onnxcheck.graph.load import load
 from onnxcheck.graph.plan import Step
-from onnxcheck.graph.region import Region, name_of
+from onnxcheck.graph.region import Region, as_declared, name_of
 from onnxcheck.jobs.check.handover import Call, Reply
-from onnxcheck.jobs.check.regions import as_declared
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.region import judge_region, values_to_pass_on
 from onnxcheck.numerics.dtypes import Array, pack

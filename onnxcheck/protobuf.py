@@ -15,6 +15,7 @@ _LEADS_TO = {
 }
 _DATA_FIELDS = (4, 5, 7, 9, 10, 11)  # of a tensor: raw_data, and the packed lists of numbers
 _EXTERNAL_DATA = 13
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # of a model, of a graph, of a tensor
 _VARINT, _WITH_LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
@@ -41,6 +42,44 @@ def external_data(model: memoryview) -> dict[str, list[Span]]:
                 Span(start, start + int(entries.get("length", 0)))
             )
     return files
+
+
+def without_weights(model: memoryview, least: int) -> tuple[bytes, dict[int, Span]]:
+    """Empties each `raw_data` of at least this many bytes, among the initializers of the main graph.
+
+    Returns the rest of the model, and where the data lie, by the initializers' positions.
+    """
+    whole, spans = Span(0, len(model)), {}
+    graphs = [span for number, span in _fields(model, whole) if number == _GRAPH]
+    if len(graphs) != 1:
+        return bytes(model), {}
+    emptied = {}
+    initializers = (span for number, span in _fields(model, graphs[0]) if number == _INITIALIZER)
+    for position, tensor in enumerate(initializers):
+        data = [span for number, span in _fields(model, tensor) if number == _RAW_DATA]
+        if len(data) == 1 and data[0].end - data[0].start >= least:
+            spans[position] = data[0]
+            emptied[tensor] = _replaced(model, tensor, {data[0]: b""})
+    return _replaced(model, whole, {graphs[0]: _replaced(model, graphs[0], emptied)}), spans
+
+
+def _replaced(data: memoryview, message: Span, contents: dict[Span, bytes]) -> bytes:
+    """Returns a message in which some fields have other contents."""
+    parts: list[bytes | memoryview] = []
+    position = message.start
+    for field, content in contents.items():
+        length = field.start - 1
+        while data[length - 1] & 0x80:  # back to the tag, whose last byte has no such mark
+            length -= 1
+        parts += [data[position:length], as_varint(len(content)), content]
+        position = field.end
+    return b"".join([*parts, data[position : message.end]])
+
+
+def as_varint(number: int) -> bytes:
+    """Returns a length as protobuf writes it: seven bits to a byte, with a mark on all but the last."""
+    *first, last = (number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7))
+    return bytes([*(group | 0x80 for group in first), last])
 
 
 def _tensors(data: memoryview, message: Span, kind: str) -> Iterator[Span]:
