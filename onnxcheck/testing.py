@@ -1,7 +1,11 @@
-"""Assertions for pytest and unittest. A failure shows the report as the command line prints it."""
+"""Assertions for pytest and unittest. A failure shows the report as the command line prints it.
+
+An assertion that holds leaves its workers for the next one.
+"""
 
 from typing import Any
 
+from onnxcheck.backends.spares import reusing_workers
 from onnxcheck.findings import Report
 from onnxcheck.jobs.check.api import check
 from onnxcheck.jobs.compare.api import compare
@@ -22,10 +26,12 @@ def assert_passes(report: Report) -> Report:
 def assert_runs_correctly(model: Any, inputs: Any = None, **options: Any) -> Report:
     """Takes the arguments of `onnxcheck.check`."""
     __tracebackhide__ = True
-    return assert_passes(check(model, inputs, **options))
+    with reusing_workers():
+        return assert_passes(check(model, inputs, **options))
 
 
 def assert_same_model(original: Any, converted: Any, inputs: Any = None, **options: Any) -> Report:
     """Takes the arguments of `onnxcheck.compare`."""
     __tracebackhide__ = True
-    return assert_passes(compare(original, converted, inputs, **options))
+    with reusing_workers():
+        return assert_passes(compare(original, converted, inputs, **options))

@@ -74,6 +74,10 @@ class Connection:
         self._shipper = self._new_shipper()
         self._begin()
 
+    @property
+    def has_started(self) -> bool:
+        return bool(self._info)
+
     def started(self) -> dict[str, Any]:
         """Waits for the backend, and returns what it says of itself. Raises `Unavailable`."""
         while not self._info:  # again if the early request took the process down

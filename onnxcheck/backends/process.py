@@ -61,7 +61,7 @@ class Process:
         self._lifeline, their_lifeline = (
             socket.socketpair()
         )  # never written: its closing says that we are gone
-        self._channel = self._socket.makefile("rwb")
+        self._channel: Any = self._socket.makefile("rwb", wire.BUFFER_BYTES)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         self._logged = 0  # bytes, before the last request
         with theirs, their_lifeline:

@@ -39,6 +39,8 @@ class Server:
     def __init__(self) -> None:
         self.sessions: dict[int, Session] = {}
         self._untrimmed = 0  # bytes of results
+        self._preloaded: dict[Program, Session] = {}
+        self._to_preload: Path | None = None
 
     def start(self, name: str, options: dict[str, str], libraries: list[Path]) -> dict[str, Any]:
         kind = _find_backend(name)
@@ -62,11 +64,14 @@ class Server:
     def load(
         self, key: int, program: Program, whole: bool, overrides: dict[str, str], evict: list[int]
     ) -> dict[str, Any]:
-        self.release(evict)
-        backend = self.create(overrides) if overrides else self.backend
-        session = self.sessions[key] = (backend.load_whole if whole else backend.load)(
-            store.program_of(program)
+        session = (
+            self._preloaded.get(program) if isinstance(program, Path) and whole and not overrides else None
         )
+        self.release(evict)
+        if session is None:
+            backend = self.create(overrides) if overrides else self.backend
+            session = (backend.load_whole if whole else backend.load)(store.program_of(program))
+        self.sessions[key] = session
         return {"elsewhere": session.elsewhere, "on_device": session.on_device}
 
     def run(self, key: int, feeds: dict[str, Any]) -> list[Any]:
@@ -94,6 +99,7 @@ class Server:
         return farthest
 
     def release(self, keys: list[int]) -> None:
+        self._preloaded.clear()
         for key in keys:
             self.sessions.pop(key, None)
 
@@ -103,6 +109,19 @@ class Server:
             return self.backend.optimize(program, scratch)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             return self.backend.optimize(store.program_of(program), Path(folder))
+
+    def prepare(self, file: Path, scratch: Path, preload: bool) -> bytes | None:
+        """As `optimize`. With `preload`, the whole model is loaded next, in case `load` is then asked for it."""
+        optimized = self.optimize(file, scratch)
+        self._to_preload = file if preload and optimized is not None else None
+        return optimized
+
+    def use_spare_time(self) -> None:
+        """Does what need not hold up an answer."""
+        file, self._to_preload = self._to_preload, None
+        if file:
+            with suppress(Exception):  # `load` will report it
+                self._preloaded[file] = self.backend.load_whole(file)
 
     def optimizer_passes(self, program: Program) -> list[str]:
         return self.backend.optimizer_passes(store.program_of(program))
@@ -183,7 +202,8 @@ def main() -> None:
     """Serves on the standard streams. A worker without a relay has its lifeline as an argument."""
     for lifeline in sys.argv[1:]:
         _die_with_parent(int(lifeline))
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests: Any = os.fdopen(os.dup(0), "rb", wire.BUFFER_BYTES)
+    answers = os.fdopen(os.dup(1), "wb", wire.BUFFER_BYTES)
     # What a runtime prints goes to the log, and what it reads is empty.
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -191,4 +211,5 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             wire.send(answers, server.answer(wire.receive(requests)))
+            server.use_spare_time()
     os._exit(0)  # runtimes crash or linger in their destructors

@@ -7,14 +7,14 @@ and HTTP to a browser.
 from __future__ import annotations
 
 import json
-import math
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol
 
-import numpy as np
-
 from onnxcheck.backends.base import Linked
-from onnxcheck.numerics import dtypes
+
+BUFFER_BYTES = 64 << 10  # of a stream, so that many small arrays take few system calls
 
 
 class Source(Protocol):
@@ -42,13 +42,8 @@ def receive(channel: Source) -> Any:
 
 
 def _encode(item: Any, buffers: list[Any]) -> Any:
-    if isinstance(item, np.ndarray | np.generic):
-        array = np.asarray(item)
-        if array.dtype.kind in "OSUT":
-            texts = [x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in array.flat]
-            return {"strings": texts, "shape": array.shape}
-        buffers.append(dtypes.pack(array))
-        return {"tensor": dtypes.to_onnx(array.dtype), "shape": array.shape}
+    if hasattr(item, "dtype"):
+        return _arrays().encode(item, buffers)
     if isinstance(item, bytes):
         buffers.append(item)
         return {"bytes": len(item), **({"folder": str(item.folder)} if isinstance(item, Linked) else {})}
@@ -60,19 +55,15 @@ def _encode(item: Any, buffers: list[Any]) -> Any:
 
 
 def _decode(item: Any, channel: Source) -> Any:
+    if isinstance(item, dict) and "tensor" in item:  # by far the most frequent
+        return _arrays().read_tensor(item["tensor"], item["shape"], channel)
     match item:
         case list():
             return [_decode(part, channel) for part in item]
         case {"dict": pairs}:
             return {key: _decode(value, channel) for key, value in pairs}
-        case {"tensor": code, "shape": shape}:
-            dtype = dtypes.from_onnx(code)
-            raw = np.empty(dtypes.packed_size(dtype, math.prod(shape)), np.uint8)
-            if channel.readinto(raw.data) < raw.size:
-                raise EOFError
-            return dtypes.unpack(raw, dtype, tuple(shape))
         case {"strings": texts, "shape": shape}:
-            return np.array(texts, object).reshape(shape)
+            return _arrays().strings(texts, shape)
         case {"bytes": size, "folder": folder}:
             return Linked.of(_read(channel, size), Path(folder))
         case {"bytes": size}:
@@ -80,6 +71,14 @@ def _decode(item: Any, channel: Source) -> Any:
         case {"path": path}:
             return Path(path)
     return item
+
+
+@cache
+def _arrays() -> ModuleType:
+    """Imports NumPy at the first array, so that a parent can start its workers before that."""
+    from onnxcheck.backends import wire_arrays
+
+    return wire_arrays
 
 
 def _read(channel: Source, size: int) -> bytes:

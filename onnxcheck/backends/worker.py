@@ -210,12 +210,15 @@ class Worker:
         self._ask("release", [number])
         return answer if isinstance(answer, Failure) else Outputs([], **answer)
 
-    def optimize_ahead(self, file: Path) -> None:
-        """Has a worker that is still starting go on to `optimize`, while the caller imports and loads."""
-        if not self._connection.is_direct:
+    def optimize_ahead(self, file: Path, *, preload: bool) -> None:
+        """Has a worker that is still starting go on to `optimize`, while the caller imports and loads.
+
+        With `preload`, it then loads the file for a whole-model job, which has to be its first.
+        """
+        if not self._connection.is_direct or self._connection.has_started:
             return
         cleanup = ExitStack()
-        request = ["optimize", file, cleanup.enter_context(scratch_folder())]
+        request = ["prepare", file, cleanup.enter_context(scratch_folder()), preload]
         future = self._connection.ask_early(request, self.timeout * WHOLE_PATIENCE)
         future.add_done_callback(lambda _: cleanup.close())
         self._optimized_ahead[file] = future

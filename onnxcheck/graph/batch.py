@@ -107,7 +107,7 @@ class _Writer:
         self._types: dict[Any, onnx.TypeProto] = {}
 
     def add_node(self, node: ir.Node, name: str, renamed: Mapping[ir.Value, str]) -> None:
-        if any(map(is_constant, node.outputs)):
+        if node.op_type == "Constant" and any(map(is_constant, node.outputs)):
             return
         inputs = ["" if x is None else renamed.get(x) or name_of(x) for x in node.inputs]
         outputs = [renamed.get(x) or name_of(x) for x in node.outputs]
@@ -116,7 +116,7 @@ class _Writer:
         proto = self._graph.node.add(
             op_type=node.op_type, domain=node.domain, name=name, input=inputs, output=outputs
         )
-        for attribute in node.attributes.values():
+        for attribute in node.attributes.data.values():
             serde.serialize_attribute_into(proto.attribute.add(), attribute)
 
     def add_input(self, value: ir.Value, name: str, data: Any) -> None:
@@ -126,8 +126,9 @@ class _Writer:
         self._graph.output.add(name=name, type=self._type(value, None))
 
     def _type(self, value: ir.Value, shape: ir.Shape | None) -> onnx.TypeProto | None:
-        key = value.type, None if shape is None else shape.dims
-        if key not in self._types and value.type is not None:
+        kind = value.type
+        key = kind.dtype if isinstance(kind, ir.TensorType) else kind, None if shape is None else shape.dims
+        if key not in self._types and kind is not None:
             declare(info := onnx.ValueInfoProto(), value, shape)
             self._types[key] = info.type
         return self._types.get(key)

@@ -1,13 +1,16 @@
 """Types and shapes for a model's tensors, as far as they can be told without running it."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 
 import onnx
 import onnx_ir as ir
 from onnx_ir import serde
 
 from onnxcheck.graph.outline import graphs_in, outline
+from onnxcheck.graph.region import all_graphs
 
 
 def infer(model: ir.Model) -> None:
@@ -27,14 +30,21 @@ def adopt_types(model: ir.Model, source: onnx.ModelProto) -> None:
         if info.type.WhichOneof("value") in ("tensor_type", "sequence_type", "optional_type", "map_type")
     }
     signature = {*model.graph.inputs, *model.graph.outputs}
+    read = cache(_read)  # most tensors are of a few types and shapes
     for value in _values(model):
         if (declared := known.get(value.name or "")) is None:
             continue
+        kind, shape = read(declared.SerializeToString())
         if value.type is None:
-            value.type = serde.deserialize_type_proto_for_type(declared)
-        if value.shape is None or value not in signature:
-            shape = serde.deserialize_type_proto_for_shape(declared)
-            value.shape = value.shape if shape is None else shape
+            value.type = ir.TensorType(kind.dtype) if isinstance(kind, ir.TensorType) else copy.deepcopy(kind)
+        if shape is not None and (value.shape is None or value not in signature):
+            value.shape = shape
+
+
+def _read(declared: bytes) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
+    """Returns a type, and a shape that is frozen and so can be shared."""
+    proto = onnx.TypeProto.FromString(declared)
+    return serde.deserialize_type_proto_for_type(proto), serde.deserialize_type_proto_for_shape(proto)
 
 
 def untyped(model: ir.Model) -> list[ir.Value]:
@@ -44,7 +54,7 @@ def untyped(model: ir.Model) -> list[ir.Value]:
 
 
 def _values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
+    for graph in all_graphs(model):
         yield from graph.inputs
         for node in graph:
             yield from node.outputs

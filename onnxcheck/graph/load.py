@@ -10,7 +10,6 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx_ir.passes.common import InlinePass
 
 from onnxcheck.errors import InputError
 from onnxcheck.files import protect
@@ -18,7 +17,7 @@ from onnxcheck.graph.declarations import Declaration, declarations_in
 from onnxcheck.graph.defects import InvalidModel, shared_node_name, structural_defect
 from onnxcheck.graph.outline import outline
 from onnxcheck.graph.read import read_model, read_without_weights
-from onnxcheck.graph.region import name_of, operands
+from onnxcheck.graph.region import all_graphs, all_nodes, name_of, operands
 from onnxcheck.graph.sparse import densified
 from onnxcheck.graph.weights import bind_weights, leave_in_place
 from onnxcheck.protobuf import Span
@@ -119,25 +118,25 @@ def _prepare(loaded: Loaded) -> None:
     model = loaded.model
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
-    names = [node.name for node in model.graph.all_nodes() if node.name]
+    names = [node.name for node in all_nodes(model.graph) if node.name]
     loaded.node_names = set(names)
     if len(loaded.node_names) < len(names):  # ONNX Runtime refuses these
         loaded.original = None
-    _name_uniquely(model.graph.all_nodes())
+    _name_uniquely(all_nodes(model.graph))
     if model.functions:
         loaded.calls, loaded.renamed = _inline(model), True
-    if any(node.domain == "com.microsoft" for node in model.graph.all_nodes()):
+    if any(node.domain == "com.microsoft" for node in all_nodes(model.graph)):
         # ONNX Runtime needs no import of its own ops, and its GPTQ quantiser writes none.
         model.opset_imports.setdefault("com.microsoft", 1)
     _validate(model)
     if not _is_sorted(model):
         model.graph.sort()
-    graphs = list(model.graphs())
+    graphs = all_graphs(model)
     values = [x for graph in graphs for x in (*graph.inputs, *graph.initializers.values())]
     values += [x for graph in graphs for node in graph for x in node.outputs if x.name or x.uses()]
     loaded.renamed |= _name_uniquely(dict.fromkeys([*model.graph.inputs, *model.graph.outputs, *values]))
     loaded.declared = declarations_in(model)
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node.op_identifier() == ("", "Constant", "") and node.outputs:
             node.outputs[0].const_value = ir.convenience.get_const_tensor(node.outputs[0], True)
     if model.ir_version < 4:  # then every initializer had to be listed as an input, and was constant
@@ -166,7 +165,9 @@ def _name_uniquely(items: Iterable[ir.Node] | Iterable[ir.Value]) -> bool:
 
 def _inline(model: ir.Model) -> dict[str, tuple[str, list[str]]]:
     """Names the nodes of a function's body CALL/NODE."""
-    calls = {name_of(n): n for n in model.graph.all_nodes() if n.op_identifier() in model.functions}
+    from onnx_ir.passes.common import InlinePass
+
+    calls = {name_of(n): n for n in all_nodes(model.graph) if n.op_identifier() in model.functions}
     for name, call in calls.items():
         call.metadata_props[_CALLS] = name
     for function in model.functions.values():
@@ -177,7 +178,7 @@ def _inline(model: ir.Model) -> dict[str, tuple[str, list[str]]]:
     InlinePass()(model)
     model.functions.clear()
     inlined: dict[str, tuple[str, list[str]]] = {name: (call.op_type, []) for name, call in calls.items()}
-    nodes = list(model.graph.all_nodes())
+    nodes = all_nodes(model.graph)
     callers = {node: node.metadata_props.pop(_CALLS) for node in nodes if _CALLS in node.metadata_props}
     for node, caller in callers.items():
         node.name = f"{caller}/{node.name}"
@@ -193,7 +194,7 @@ def _validate(model: ir.Model) -> None:
     for value in model.graph.inputs:
         if value.type is None:
             raise InvalidModel.about(name_of(value), f"its input {value.name!r} has no type")
-    for graph in model.graphs():
+    for graph in all_graphs(model):
         needed = [*graph.outputs, *(value for node in graph for value in node.inputs if value is not None)]
         for value in needed:
             if not (value.producer() is not None or value.is_graph_input() or value.is_initializer()):
@@ -201,7 +202,7 @@ def _validate(model: ir.Model) -> None:
         for node in graph:
             if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
                 raise InvalidModel("it is corrupt: a name is not UTF-8")
-            if any(attr.type == ir.AttributeType.UNDEFINED for attr in node.attributes.values()):
+            if any(attr.type == ir.AttributeType.UNDEFINED for attr in node.attributes.data.values()):
                 raise InputError(f"node {node.name!r} has an attribute with no type")
             if node.domain not in model.opset_imports:
                 raise InputError(
@@ -210,7 +211,7 @@ def _validate(model: ir.Model) -> None:
 
 
 def _is_sorted(model: ir.Model) -> bool:
-    for graph in model.graphs():
+    for graph in all_graphs(model):
         later = set(graph)
         for node in graph:
             if any(value.producer() in later for value in operands(node)):

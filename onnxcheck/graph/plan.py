@@ -6,7 +6,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxcheck.graph.region import Region
+from onnxcheck.graph.region import Region, all_nodes
 
 #: "checked" runs on both backends. The others run once: "skipped" (not selected) and "random" on the
 #: reference, and "python" in the calling process.
@@ -43,4 +43,4 @@ class Plan:
 
     def hosted(self) -> list[ir.Node]:
         inside = {node for step in self.steps for node in step.region.nodes}
-        return [node for node in self.model.graph.all_nodes() if node not in inside]
+        return [node for node in all_nodes(self.model.graph) if node not in inside]

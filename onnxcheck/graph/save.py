@@ -134,9 +134,13 @@ def fitting_shape(value: ir.Value, data: Any) -> ir.Shape | None:
 def fits(value: ir.Value, data: Any) -> bool:
     if value.shape is None or not isinstance(data, np.ndarray):
         return True
-    return len(value.shape) == data.ndim and all(
-        not isinstance(declared, int) or declared == actual
-        for declared, actual in zip(value.shape, data.shape, strict=True)
+    dims = value.shape.dims
+    return dims == data.shape or (
+        len(dims) == data.ndim
+        and all(
+            not isinstance(declared, int) or declared == actual
+            for declared, actual in zip(dims, data.shape, strict=True)
+        )
     )
 
 

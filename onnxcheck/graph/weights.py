@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxcheck.errors import InputError
 from onnxcheck.graph.defects import InvalidModel
+from onnxcheck.graph.region import all_graphs
 from onnxcheck.numerics import dtypes
 from onnxcheck.protobuf import Span
 
@@ -21,8 +22,10 @@ class StoredTensor(ir.LazyTensor):
     """A weight that lies in a file. A runtime on this machine can read it there itself."""
 
     def __init__(self, file: Path, offset: int, like: ir.TensorProtocol) -> None:
-        read = partial(_read, file, offset, like.dtype, like.shape.numpy())
-        super().__init__(read, like.dtype, like.shape, name=like.name)
+        shape = tuple(like.shape.numpy())
+        super().__init__(
+            partial(_read, file, offset, like.dtype, shape), like.dtype, ir.Shape(shape), name=like.name
+        )
         self.file, self.offset = file, offset
 
     def can_be_linked_from(self, folder: Path | None) -> bool:
@@ -62,19 +65,19 @@ def bind_weights(model: ir.Model, path: Path | None) -> set[Path]:
     bodies = [
         graph for function in model.functions.values() for graph in (function.graph, *function.subgraphs())
     ]
-    for graph in (*model.graphs(), *bodies):
+    for graph in (*all_graphs(model), *bodies):
         for value in graph.initializers.values():
             if (own := bound(value.const_value)) is not None:
                 value.const_value = own
         for node in graph:
-            for attr in list(node.attributes.values()):
+            for attr in list(node.attributes.data.values()):
                 if attr.type == ir.AttributeType.TENSOR and (own := bound(attr.value)) is not None:
                     node.attributes[attr.name] = ir.AttrTensor(attr.name, own)
     return files
 
 
 def weights(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in model.graphs():
+    for graph in all_graphs(model):
         yield from (
             value.const_value for value in graph.initializers.values() if value.const_value is not None
         )

@@ -1,5 +1,7 @@
 """Draws the values of a generated input."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

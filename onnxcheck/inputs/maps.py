@@ -1,5 +1,7 @@
 """Inputs that are maps: which keys a generated one gets, and how a .npz file holds one."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxcheck.findings import Finding, NodeResult, Note, Status
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.region import is_constant, name_of
+from onnxcheck.graph.region import all_nodes, is_constant, name_of
 from onnxcheck.judge.judgement import Doubt, Judgement
 from onnxcheck.judge.verdict import Coverage, Decision, Gap, decide
 
@@ -116,7 +116,7 @@ class Ledger:
         for finding in findings:
             self.mark(finding.nodes, "fail")
         results = {}
-        for node in self._loaded.model.graph.all_nodes():
+        for node in all_nodes(self._loaded.model.graph):
             status, reason = self._status_of(node)
             errors: dict[str, Any] = {
                 field: float(x) for field, x in self._errors.get(node, {}).items() if x < math.inf
@@ -135,7 +135,7 @@ class Ledger:
         graph = self._loaded.model.graph
         makers = filter(None, (value.producer() for value in graph.outputs))
         has_real_output = any(node.name in self._proved for node in makers)
-        coverage = (self._coverage_of(node, has_real_output) for node in graph.all_nodes())
+        coverage = (self._coverage_of(node, has_real_output) for node in all_nodes(graph))
         return decide("node", coverage, self._doubts.values(), list(self._gaps), found=bool(findings))
 
     def _status_of(self, node: ir.Node) -> tuple[Status, str]:

@@ -1,8 +1,11 @@
 """Runs the search for `check` or `compare` within its budget, and keeps the samples that it adds."""
 
+from __future__ import annotations
+
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,9 +20,11 @@ from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.verdict import Gap
 from onnxcheck.report.words import count
 from onnxcheck.search.aims import Aim
-from onnxcheck.search.driver import Search
-from onnxcheck.search.scout import OutOfTime, Scout, Side
 from onnxcheck.search.trial import Trial
+
+if TYPE_CHECKING:
+    from onnxcheck.search.driver import Search
+    from onnxcheck.search.scout import Side
 
 
 class _FailedFast(Exception):
@@ -61,6 +66,9 @@ class SearchStage(ABC):
         if any(kernel_of(node) for side in sides for node in side.loaded.model.graph.all_nodes()):
             self._ledger.leave_out(Gap("other inputs: the search cannot run Python kernels"))
             return
+        from onnxcheck.search.driver import Search
+        from onnxcheck.search.scout import Scout
+
         started, budget = time.monotonic(), self._settings.search_budget
 
         def tell() -> None:
@@ -110,6 +118,8 @@ class SearchStage(ABC):
             self._out_of_range[key] = trial, nodes
 
     def _finishes(self, search: Search, starts: Sequence[Trial]) -> bool:
+        from onnxcheck.search.scout import OutOfTime
+
         try:
             search.run(starts)
             self._conclude(search)

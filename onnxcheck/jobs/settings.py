@@ -5,11 +5,12 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnxcheck import defaults
+from onnxcheck.backends.spares import worker_for
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
 from onnxcheck.errors import InputError
@@ -97,8 +98,8 @@ class Settings:
         with self._worker(reference) as first, self._worker(candidate) as second:
             yield first, second
 
-    def _worker(self, backend: str) -> Worker:
-        return Worker(Spec.parse(backend), self.libraries, self.timeout)
+    def _worker(self, backend: str) -> AbstractContextManager[Worker]:
+        return worker_for(Spec.parse(backend), self.libraries, self.timeout)
 
 
 def listed(items: StrPath | Sequence[StrPath]) -> list[str]:

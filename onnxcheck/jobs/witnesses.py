@@ -13,7 +13,6 @@ from onnxcheck.inputs.samples import Sample
 from onnxcheck.inputs.store import write_npz
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.localize.readme import facts, markdown, title
-from onnxcheck.localize.reproducer import new_folder
 
 WITNESS = "inputs.npz"
 _WITHHELD = (
@@ -44,6 +43,8 @@ def add_witnesses(
 
 def _completed(finding: Finding, sample: Sample, parent: Path, command: Sequence[str]) -> Finding:
     if finding.reproducer is None:
+        from onnxcheck.localize.reproducer import new_folder
+
         with new_folder(parent, finding.op_types or ["model"]) as (folder, stage):
             stage.mkdir()
             nodes = [f"nodes:      {', '.join(finding.nodes)}"] if finding.nodes else []

@@ -112,4 +112,4 @@ class Judgement:
 
     def noting(self, *notes: Note) -> "Judgement":
         """Returns a copy with more notes. Whoever records them adds the nodes."""
-        return replace(self, notes=(*self.notes, *notes))
+        return replace(self, notes=(*self.notes, *notes)) if notes else self

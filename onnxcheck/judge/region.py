@@ -28,8 +28,8 @@ def judge_region(seen: Observation, policy: Policy) -> Judgement:
         judgement = judge_values(seen.region, seen.inputs, expected.values, actual.values, policy)
     else:
         judgement = _with_oracle_as_reference(seen, expected.values, actual.values, policy)
-    if isinstance(actual, Outputs):
-        judgement = replace(judgement, fallback=frozenset(fell_back(seen.region, actual)))
+    if isinstance(actual, Outputs) and (elsewhere := fell_back(seen.region, actual)):
+        judgement = replace(judgement, fallback=frozenset(elsewhere))
     return judgement.noting(*_notes_on_restarts(seen))
 
 

@@ -42,6 +42,9 @@ def judge_values(
     policy: Policy,
 ) -> Judgement:
     """Judges the reference's and the candidate's outputs. If one is None, the other faces the oracle alone."""
+    may_screen = policy.screen and not policy.has_tolerances
+    if may_screen and expected and actual and all(map(identical, expected, actual)):  # as most are
+        return Judgement(vacuous=vacuity(region, actual), differences=(0.0,) * len(actual))
     both: dict[Side, Sequence[Value] | None] = {"candidate": actual, "reference": expected}
     results = {side: values for side, values in both.items() if values is not None}
     sides = _Sides(region, inputs, results, policy)
@@ -240,13 +243,16 @@ def vacuity(region: Region, results: Sequence[Value]) -> str:
 
 
 def _trivial_form(region: Region, results: Sequence[Value]) -> str:
+    # A look at the first element spares most tensors a full pass.
+    first = results[0] if results else None
+    if isinstance(first, np.ndarray) and first.size and first.dtype.kind == "f" and abs(first.item(0)) > 0:
+        return ""
     tensors = [x for x, _ in pairs(list(results), list(results)) if x is not None]
     filled = [x for x in tensors if x.size]
     if not filled:
         return "empty" if tensors else ""
     if not all(is_float(x.dtype) for x in filled):
         return ""
-    # A look at the first element spares most tensors a full pass.
     if all(np.isnan(x.flat[0]) and np.isnan(x).all() for x in filled):
         return "all NaN"
     if any(x.flat[0] or x.any() for x in filled):

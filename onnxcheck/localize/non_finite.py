@@ -35,7 +35,7 @@ class NonFiniteWatch:
 
     def look_at_region(self, region: Region, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> None:
         """Finds the node that made a non-finite value, if this region's results are the first to have one."""
-        if all(np.isfinite(x).all() for x in outputs if is_float_tensor(x)):
+        if all(np.count_nonzero(np.isfinite(x)) == x.size for x in outputs if is_float_tensor(x)):
             return
         tensors = None
         for kind, test in _TESTS.items():

@@ -15,6 +15,10 @@ _CHUNK = 2**16  # elements at a time, so that temporaries stay in the cache
 
 
 def identical(expected: object, actual: object) -> bool:
+    if isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray):
+        return (expected.shape, expected.dtype) == (actual.shape, actual.dtype) and same_bytes(
+            expected, actual
+        )
     return all(
         e is not None and a is not None and (e.shape, e.dtype) == (a.shape, a.dtype) and same_bytes(e, a)
         for e, a in pairs(expected, actual)
@@ -78,6 +82,8 @@ def _chunks(e: Array, a: Array) -> Iterator[tuple[Array, Array]]:
 def same_bytes(e: Array, a: Array) -> bool:
     if e.dtype.hasobject:
         return np.array_equal(e, a)
+    if e.size <= _CHUNK:
+        return e.tobytes() == a.tobytes()
     return all(one.tobytes() == other.tobytes() for one, other in _chunks(e, a))
 
 

@@ -27,6 +27,7 @@ _CODES = {name: code for code, name in enumerate(_NAMES)}
 _PACKED_BITS = {"uint4": 4, "int4": 4, "float4_e2m1fn": 4, "uint2": 2, "int2": 2}
 
 
+@cache
 def from_onnx(code: int) -> np.dtype[Any]:
     if not 0 < code < len(_NAMES):
         raise ValueError(f"{code} is not a known ONNX element type")
@@ -83,7 +84,8 @@ def packed_size(dtype: np.dtype[Any], count: int) -> int:
 
 def pack(array: Array) -> NDArray[np.uint8]:
     """The bytes that ONNX stores for a numeric array, without a copy where the layout allows."""
-    raw = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    raw = np.ascontiguousarray(array, native).reshape(-1).view(np.uint8)
     bits = _bits(array.dtype)
     if bits >= 8:
         return raw
@@ -105,6 +107,7 @@ def unpack_rows(raw: NDArray[np.uint8], rows: int, bits: int, count: int) -> NDA
     return fields.reshape(rows, -1)[:, :count]
 
 
+@cache
 def _bits(dtype: np.dtype[Any]) -> int:
     return _PACKED_BITS.get(_name(dtype), 8 * dtype.itemsize) if is_narrow(dtype) else 8 * dtype.itemsize
 

@@ -43,6 +43,7 @@ class Kernel:
 
 
 _KERNELS: dict[tuple[str, str], list[Kernel]] = {}
+_MOST_USED = ("elementwise", "products", "convolution", "normalization", "movement", "pooling")
 
 
 def kernel(
@@ -74,12 +75,17 @@ def kernel(
 
 
 def find(domain: str, op_type: str, opset: int) -> Kernel | None:
-    _import_families()
-    eligible = [each for each in _KERNELS.get((domain, op_type), []) if each.since <= opset]
+    eligible = [each for each in _kernels_of(domain, op_type) if each.since <= opset]
     return max(eligible, key=lambda each: each.since, default=None)
 
 
 @cache
-def _import_families() -> None:
-    for module in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{module.name}")
+def _kernels_of(domain: str, op_type: str) -> list[Kernel]:
+    """Imports families until one has the op. All of an op's kernels are in one family."""
+    families = (module.name for module in pkgutil.iter_modules(ops.__path__))
+    for family in (*_MOST_USED, *families):
+        importlib.import_module(f"{ops.__name__}.{family}")
+        if kernels := _KERNELS.get((domain, op_type)):
+            importlib.import_module(kernels[0].function.__module__)  # another thread may still be at it
+            return kernels
+    return []

@@ -9,7 +9,16 @@ import onnx_ir as ir
 from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.errors import InputError
 from onnxcheck.graph.plan import Plan, Role, Step
-from onnxcheck.graph.region import Region, is_constant, is_random, name_of, operands, subgraphs
+from onnxcheck.graph.region import (
+    Region,
+    all_graphs,
+    all_nodes,
+    is_constant,
+    is_random,
+    name_of,
+    operands,
+    subgraphs,
+)
 from onnxcheck.rewriter.cuts import can_cross, choose_cuts, is_used, nodes_behind
 
 
@@ -23,7 +32,7 @@ class NodeSelection:
     def resolve(self, model: ir.Model) -> set[ir.Node] | None:
         if not (self.nodes or self.ops):
             return None
-        nodes, chosen = list(model.graph.all_nodes()), set()
+        nodes, chosen = all_nodes(model.graph), set()
         for pattern in self.nodes:
             # A name such as "layer[0]" is itself first, and a pattern second.
             named = {node for node in nodes if node.name == pattern}
@@ -44,7 +53,7 @@ def divide(
     whole = undivided(model)
     steps = [
         step
-        for graph in model.graphs()
+        for graph in all_graphs(model)
         if graph not in whole
         for step in _steps(graph, model, surviving, cuts)
     ]
@@ -57,7 +66,7 @@ def divide(
 
 def undivided(model: ir.Model) -> set[ir.Graph]:
     """ONNX Runtime rebuilds a SequenceMap's body without the declared types, which a RunOn needs."""
-    maps = (node for node in model.graph.all_nodes() if node.op_identifier() == ("", "SequenceMap", ""))
+    maps = (node for node in all_nodes(model.graph) if node.op_identifier() == ("", "SequenceMap", ""))
     return {x for node in maps for body in subgraphs(node) for x in (body, *body.subgraphs())}
 
 

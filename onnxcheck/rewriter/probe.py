@@ -14,7 +14,7 @@ from onnxcheck.errors import InputError
 from onnxcheck.graph.infer import adopt_types, infer, untyped
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.outline import graphs_in
-from onnxcheck.graph.region import attribute_values
+from onnxcheck.graph.region import all_nodes, attribute_values
 
 
 def settle_types(loaded: Loaded, libraries: Sequence[str] = ()) -> None:
@@ -44,7 +44,7 @@ def surviving_names(loaded: Loaded, candidate: Worker) -> set[str] | None:
 def _optimized(loaded: Loaded, worker: Worker, *, ask_types: bool = False) -> onnx.ModelProto | None:
     if not worker.shows_graph:
         return None
-    kernels = [node for node in loaded.model.graph.all_nodes() if kernel_of(node)]
+    kernels = [node for node in all_nodes(loaded.model.graph) if kernel_of(node)]
     with WholeModel(loaded, fed=kernels, our_names=True, ask_types=ask_types) as whole:
         answer = worker.optimize(whole.program())
     return onnx.load_model_from_string(answer) if isinstance(answer, bytes) else None
@@ -52,7 +52,7 @@ def _optimized(loaded: Loaded, worker: Worker, *, ask_types: bool = False) -> on
 
 def _type_kernels(model: ir.Model) -> bool:
     progress = False
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if (kernel := kernel_of(node)) is None or all(value.type is not None for value in node.outputs):
             continue
         given = [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxcheck.graph.region import name_of
+from onnxcheck.graph.region import all_nodes, name_of
 from onnxcheck.search.conditions import ABOVE_ZERO, Condition, Joint, Within
 from onnxcheck.search.edges import COMPARISONS, edges_of
 from onnxcheck.search.flow import value_sources
@@ -38,7 +38,7 @@ class Aim:
 
 def ways_in(model: ir.Model, side: int) -> Iterator[tuple[Way, ir.Node]]:
     """Yields each way with its node, outer ones first. A branch that constants rule out is none."""
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if node.op_identifier() == ("", "Loop", "") and "body" in node.attributes:
             yield Way(side, name_of(node), "body"), node
         elif node.op_identifier() == ("", "If", "") and node.inputs and node.inputs[0]:
@@ -61,7 +61,7 @@ def aim_at_way(way: Way, node: ir.Node) -> Aim | None:
 
 def aims_at_edges(model: ir.Model) -> list[Aim]:
     """Returns both sides of each bound and threshold. Zero is left to the patterns, which have both signs."""
-    edges = [edge for node in model.graph.all_nodes() for edge in edges_of(node)]
+    edges = [edge for node in all_nodes(model.graph) for edge in edges_of(node)]
     edges = [x for x in edges if x.kind == "jump" or (x.kind == "bend" and x.at.any())]
     sources, ranges = value_sources(model) if edges else {}, Ranges()
     return [

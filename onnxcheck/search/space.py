@@ -1,5 +1,7 @@
 """Knows which inputs a model may be given: its free axes, and the values that each input needs."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

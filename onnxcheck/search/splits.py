@@ -1,5 +1,7 @@
 """Proposes rows that reach each split of a tree ensemble, and lie below it, on it and above it, or are missing."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress

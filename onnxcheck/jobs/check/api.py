@@ -92,7 +92,7 @@ def check(
     ).with_default_search(search, inputs)
     with settings.workers(reference, candidate) as workers:
         if regions == "auto" and isinstance(model, str | PathLike) and Path(model).suffix == ".onnx":
-            workers[1].optimize_ahead(Path(model).absolute())
+            workers[1].optimize_ahead(Path(model).absolute(), preload=not (nodes or ops or generate))
         from onnxcheck.backends.pair import Pair
         from onnxcheck.inputs.samples import gather_samples
         from onnxcheck.jobs.check.misdeclared import report_on_misdeclared

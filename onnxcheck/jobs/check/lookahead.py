@@ -126,8 +126,12 @@ class Lookahead:
             self._heed(shares)
             shares = [None] * len(group)
         for position, (each, actual) in enumerate(zip(group, shares, strict=True)):
-            seen = actual and Observation(each.region, each.inputs, each.outputs, actual)
-            yield seen and Foreseen(seen, partial(again, position))
+            if actual is None:
+                yield None
+            else:
+                yield Foreseen(
+                    Observation(each.region, each.inputs, each.outputs, actual), partial(again, position)
+                )
 
     def _heed(self, failure: Failure | None) -> None:
         """Gives up after a timeout, since each further hang would be waited for twice."""

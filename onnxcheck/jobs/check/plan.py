@@ -8,6 +8,7 @@ from onnxcheck.custom_ops.registry import DOMAIN
 from onnxcheck.errors import InputError
 from onnxcheck.graph.load import Loaded, ModelSource, load
 from onnxcheck.graph.plan import Plan
+from onnxcheck.graph.region import all_nodes
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.rewriter.cuts import edges_of_shape_arithmetic
 from onnxcheck.rewriter.divide import NodeSelection, divide
@@ -32,7 +33,7 @@ def make_plan(loaded: Loaded, candidate: Worker, regions: str, selection: NodeSe
     selection.resolve(loaded.model)  # refuses a bad one before the slow part
     if regions == "node":
         surviving: set[str] | None = {
-            x.name for node in loaded.model.graph.all_nodes() for x in node.outputs if x.name
+            x.name for node in all_nodes(loaded.model.graph) for x in node.outputs if x.name
         }
     else:
         surviving = surviving_names(loaded, candidate)
@@ -50,7 +51,7 @@ def stored_plan(loaded: Loaded, settings: Settings) -> Restored:
         stored = restore(loaded)
         settle_types(stored.loaded, settings.libraries)
         return stored
-    if not any(node.domain == DOMAIN for node in loaded.model.graph.all_nodes()):
+    if not any(node.domain == DOMAIN for node in all_nodes(loaded.model.graph)):
         raise InputError(
             f"{loaded.label} is not instrumented: use `onnxcheck check`, or `onnxcheck rewrite` first"
         )

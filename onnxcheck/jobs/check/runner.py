@@ -11,10 +11,11 @@ A model with state first runs its loop, whose steps are then the samples (`jobs/
 6. The suspects are shrunk and explained (`suspects`).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.outcome import Outcome
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.static_shapes import with_open_sizes
 from onnxcheck.errors import InputError, Interrupted
@@ -33,7 +34,7 @@ from onnxcheck.jobs.check.replay import Replayer
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.jobs.check.searched import CheckSearch
 from onnxcheck.jobs.check.suspects import Suspects
-from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage
+from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage, start_ahead
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import advice, model_report
@@ -45,7 +46,6 @@ from onnxcheck.jobs.witnesses import add_witnesses
 from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.races import RaceSearch
 from onnxcheck.judge.verdict import INTERRUPTED, Gap
-from onnxcheck.localize.explain import Explainer
 from onnxcheck.localize.non_finite import NonFiniteWatch
 from onnxcheck.search.space import InputSpace
 
@@ -82,12 +82,17 @@ class CheckRunner:
 
     def _run(self, samples: Sequence[Sample], space: InputSpace, started: float) -> Report:
         self._note_backends()
+        first = (
+            None
+            if self._board.steps
+            else start_ahead(self._loaded, self._plan, self._pair.candidate, samples[0])
+        )
         coverage = Coverage([self._loaded], space)
         search = CheckSearch(self._loaded, self._host, self._checker, samples, coverage, self._settings)
         try:
             if self._check_regions(samples):
                 self._accumulate()
-                self._check_whole_model()
+                self._check_whole_model(first)
                 self._check_range_coders()
                 search.go_on()
             record_hosted_nodes(self._plan, self._ledger, self._whole.fallback)
@@ -139,7 +144,7 @@ class CheckRunner:
                 "accumulated_error", accumulated_errors(Replayer(self._host, self._pair, run))
             )
 
-    def _check_whole_model(self) -> None:
+    def _check_whole_model(self, first: Callable[[], Outcome] | None) -> None:
         known = self._suspects.all()
         stage = WholeModelStage(
             self._loaded,
@@ -150,6 +155,7 @@ class CheckRunner:
             known,
             self._races.order_matters,
             self._board.add_sample,
+            first,
         )
         self._whole = stage.run(self.runs)
         for suspect in self._whole.suspects:
@@ -178,9 +184,12 @@ class CheckRunner:
                 self._suspects.add(outcome)
 
     def _explain(self) -> list[Finding]:
+        if not self._suspects:
+            return []
+        from onnxcheck.localize.explain import Explainer
+
         settings = self._settings
-        if self._suspects:
-            settings.tell("explaining")
+        settings.tell("explaining")
         explainer = Explainer(
             self._pair,
             self._policy,

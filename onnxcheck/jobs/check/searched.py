@@ -18,7 +18,6 @@ from onnxcheck.jobs.searching import SearchStage
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.judge.searched import range_left_by_region, stands_for_whole_model
 from onnxcheck.search.aims import Aim, aims_at_edges
-from onnxcheck.search.scout import Side
 from onnxcheck.search.trial import Trial
 
 
@@ -43,7 +42,10 @@ class CheckSearch(SearchStage):
         for sample in self.samples if self._coverage.space.has_free_axes else ():
             self._coverage.add_sizes(sample.feeds)
         self._add_ways()
-        self.run([Side(self._loaded, self._pair.reference), Side(self._loaded, self._pair.candidate)])
+        if self._settings.search:
+            from onnxcheck.search.scout import Side
+
+            self.run([Side(self._loaded, self._pair.reference), Side(self._loaded, self._pair.candidate)])
         self._coverage.record_in(self._ledger)
 
     def aims(self) -> list[Aim]:

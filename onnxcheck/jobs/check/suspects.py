@@ -1,16 +1,21 @@
 """Collects the failing regions of one `check`, and has them explained."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from onnxcheck.backends.base import Value
 from onnxcheck.findings import Finding, Side, Symptom
 from onnxcheck.graph.region import Region
-from onnxcheck.localize.explain import Explainer
 from onnxcheck.localize.suspect import Suspect
 from onnxcheck.numerics.precision import Precision
+
+if TYPE_CHECKING:
+    from onnxcheck.localize.explain import Explainer
 
 _KEPT_BYTES = 512 << 20  # of failing regions' inputs; further suspects are reported without shrinking
 
@@ -50,7 +55,7 @@ class Suspects:
         """Takes a suspect whose inputs, if it has any, will last."""
         self._by_region.setdefault(suspect.region, suspect)
 
-    def adopt(self, other: "Suspects", wanted: Container[Region]) -> None:
+    def adopt(self, other: Suspects, wanted: Container[Region]) -> None:
         """Takes those of another collection whose regions are wanted."""
         for suspect in other._by_region.values():
             if suspect.region in wanted:

@@ -1,16 +1,19 @@
 """Runs the model uncut on the candidate and has that run judged, since cutting it can lose a fault."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
-from onnxcheck.backends.outcome import Failure, Outputs
+from onnxcheck.backends.outcome import Failure, Outcome, Outputs
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.placement import fell_back
-from onnxcheck.backends.worker import Job
+from onnxcheck.backends.worker import Job, Worker
 from onnxcheck.findings import Note, Symptom
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.region import Region
+from onnxcheck.graph.plan import Plan
+from onnxcheck.graph.region import Region, all_nodes
+from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.check.host import Host
 from onnxcheck.jobs.check.inaccuracy import InaccuracySearch
 from onnxcheck.jobs.check.map_nodes import is_map_node
@@ -62,6 +65,7 @@ class WholeModelStage:
     known: Sequence[Suspect]
     order_matters: bool = False  # see `RaceSearch`
     on_outputs: Callable[[Values, Values, Values], None] | None = None  # takes both sides', and the inputs
+    first: Callable[[], Outcome] | None = None  # see `start_ahead`
 
     def run(self, runs: Sequence[SampleRun]) -> WholeModelResult:
         """Runs each sample, up to the first that does not pass."""
@@ -98,7 +102,9 @@ class WholeModelStage:
 
     def _run_sample(self, model: UncutModel, run: SampleRun, result: WholeModelResult) -> bool:
         job = model.job(run.sample.feeds, run.recorded())
-        outcome = self.pair.candidate.run(job)
+        outcome = self.first() if self.first and run.number == 0 else None
+        if not isinstance(outcome, Outputs):
+            outcome = self.pair.candidate.run(job)
         if isinstance(outcome, Outputs):
             judgement = self._judge(model, run, job, outcome, result)
         elif self._follows_from_known(outcome):
@@ -118,7 +124,7 @@ class WholeModelStage:
             )
         if judgement.status != "pass" or isinstance(outcome, Failure):
             return False
-        everything = Region.carve(list(model.model.graph.all_nodes()), [], model.model.opset_imports)
+        everything = Region.carve(all_nodes(model.model.graph), [], model.model.opset_imports)
         result.fallback = (result.fallback or set()) | fell_back(everything, outcome)
         return True
 
@@ -180,6 +186,17 @@ class WholeModelStage:
         whole = WholeRun(self.pair, job, outcome, model.output_names, for_oracle)
         parts = Parts(expected, replayer, accepted, differ=has_faults, order_matters=self.order_matters)
         return judge_whole_model(whole, parts, self.policy)
+
+
+def start_ahead(loaded: Loaded, plan: Plan, candidate: Worker, first: Sample) -> Callable[[], Outcome] | None:
+    """Starts the run of the first sample before the regions, for a worker that has loaded the file as it started.
+
+    It gets no more time than a region, which may yet turn out to hang.
+    """
+    is_plain = isinstance(loaded.original, Path) and all(step.role == "checked" for step in plan.steps)
+    if not (is_plain and candidate.takes_links):
+        return None
+    return candidate.start(replace(UncutModel(loaded).job(first.feeds, {}), key=None, patience=1))
 
 
 def _suspect(model: UncutModel, run: SampleRun, culprit: Culprit | None, symptom: Symptom) -> Suspect | None:

@@ -14,7 +14,8 @@ from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.judge.judgement import Judgement
-from onnxcheck.judge.searched import has_no_witness, range_left_by_site, stands_for_whole_model
+from onnxcheck.judge.searched import stands_for_whole_model
+from onnxcheck.judge.sites.searched import has_no_witness, range_left_by_site
 from onnxcheck.search.trial import Trial
 
 _OUT_OF_RANGE = Judgement(vacuous="values left the range of its type on the only inputs that reached it")

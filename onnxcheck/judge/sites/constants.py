@@ -1,5 +1,7 @@
 """Finds the original's constant that each converted one was made from, and tells whether it is a rounding of that."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -42,9 +42,12 @@ def conv(
     batch, filters, channels, terms = x.shape[0], w.shape[0], w.shape[1], math.prod(w.shape[1:])
 
     def convolve(image: Array, weights: Array) -> Array:
-        image = np.pad(image, [(0, 0), (0, 0), *zip(before, after, strict=True)])
-        if batch * math.prod(out) < 4 * filters // group:  # cheaper to copy the image than the weights
-            cells = np.stack([image[window] for _, window in _taps(weights[:0], out, strides, dilations)], 2)
+        if before.any() or after.any():
+            image = np.pad(image, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+        # It is cheaper to copy the image than the weights, or it needs no copy.
+        if batch * math.prod(out) < 4 * filters // group or terms == channels > 1:
+            windows = [image[window] for _, window in _taps(weights[:0], out, strides, dilations)]
+            cells = windows[0] if len(windows) == 1 else np.stack(windows, 2)
             rows = weights.reshape(group, filters // group, terms)
             return (rows @ cells.reshape(batch, group, terms, math.prod(out))).reshape(batch, filters, *out)
         result = np.zeros((batch, group, filters // group, math.prod(out)), image.dtype)
