@@ -6,15 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.batches import start_batch
+from onnxcheck.backends.batches import can_be_linked, start_batch, start_chain
 from onnxcheck.backends.once import run_python_kernel
-from onnxcheck.backends.outcome import Failure, Outputs
+from onnxcheck.backends.outcome import Failure, Outcome, Outputs
 from onnxcheck.backends.pair import run_region
 from onnxcheck.backends.placement import fell_back
 from onnxcheck.backends.worker import Worker
 from onnxcheck.custom_ops.registry import kernel_of
 from onnxcheck.graph import traced
-from onnxcheck.graph.batch import Batch
+from onnxcheck.graph.batch import Batch, Chain
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.numerics.dtypes import to_onnx
 
@@ -36,7 +36,7 @@ class RegionRunner:
         for value in region.inputs:  # one may come from a node that could not run
             learn_type(value, inputs[name_of(value)])
         if not any(map(kernel_of, region.nodes)):
-            [outcome] = run_region([self.worker], region, inputs, keep=keep)
+            outcome = self._run_on_worker(region, inputs, keep)
         elif len(region.nodes) == 1:
             outcome = run_python_kernel(region, inputs)
         else:
@@ -56,6 +56,15 @@ class RegionRunner:
                 return values
             results.append(values)
         return results
+
+    def _run_on_worker(self, region: Region, inputs: dict[str, Value], keep: bool) -> Outcome:
+        """Has the worker read stored weights itself if it can. An error counts only if it needs no such link."""
+        if self.worker.takes_links and can_be_linked(region):
+            outcome = start_chain(self.worker, Chain([region]), inputs, keep=keep)()
+            if isinstance(outcome, Outputs) or outcome.kind == "timeout":
+                return outcome
+        [outcome] = run_region([self.worker], region, inputs, keep=keep)
+        return outcome
 
     def _placed(self, region: Region, outcome: Outputs) -> list[Value]:
         self.fallback.difference_update(region.node_names)

@@ -11,7 +11,7 @@ from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.worker import Job, Worker
 from onnxcheck.graph.batch import Batch, Chain
 from onnxcheck.graph.region import Region, name_of
-from onnxcheck.graph.save import fitting_shape
+from onnxcheck.graph.save import INLINE_BYTES, fitting_shape
 from onnxcheck.graph.weights import StoredTensor
 
 #: The outputs of each region, or None for one that has to run alone, since it is not clear where it ran.
@@ -50,6 +50,14 @@ def weight_of(region: Region) -> int:
     """Returns the bytes of a region's constants."""
     tensors = (value.const_value for value in region.constants)
     return sum(x.nbytes for x in tensors if x is not None and x.dtype != ir.DataType.STRING)
+
+
+def can_be_linked(region: Region) -> bool:
+    """Tells whether a region has weights to leave in their file, and few enough others for one protobuf."""
+    folder = _folder_of_weights([region])
+    tensors = (value.const_value for value in region.constants)
+    linked = sum(x.nbytes for x in tensors if isinstance(x, StoredTensor) and x.can_be_linked_from(folder))
+    return linked > 0 and weight_of(region) - linked <= INLINE_BYTES
 
 
 def _job(worker: Worker, parts: Batch | Chain, feeds: Mapping[str, Value], key: Hashable) -> Job:

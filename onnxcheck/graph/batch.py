@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import serde
 
-from onnxcheck.graph.region import Region, is_constant, name_of
+from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import declare, empty_model, fitting_shape, with_constants
 
 
@@ -107,8 +107,6 @@ class _Writer:
         self._types: dict[Any, onnx.TypeProto] = {}
 
     def add_node(self, node: ir.Node, name: str, renamed: Mapping[ir.Value, str]) -> None:
-        if node.op_type == "Constant" and any(map(is_constant, node.outputs)):
-            return
         inputs = ["" if x is None else renamed.get(x) or name_of(x) for x in node.inputs]
         outputs = [renamed.get(x) or name_of(x) for x in node.outputs]
         while outputs and not outputs[-1]:  # runtimes count even an unnamed one

@@ -201,10 +201,10 @@ def _given(value: Value) -> Bounded:
     if not x.is_float:
         return x
     held = arithmetic.format(x.dtype)
-    if held.unit > 2 * format_of(x.dtype).unit:
+    if held.unit > 2 * format_of(x.dtype).unit and (arithmetic.stepwise or not arithmetic.values_only):
         # Small integers, such as masks and exponents, survive in any format.
         survives = (np.abs(x.value) <= 256) & (x.value == np.rint(x.value))
-        if arithmetic.stepwise and arithmetic.values_only:
+        if arithmetic.values_only:
             x = rounded(x)
         elif not survives.all():
             x = hull(x, rounded(x), ~survives)

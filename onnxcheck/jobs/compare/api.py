@@ -102,7 +102,7 @@ def compare(
 
             options = dims or {}, shapes or {}, seed, names or {}, listed(outputs), mask, max_error
             return ExportJob(module, inputs, *options, Pair(*workers), settings).run(converted, started)
-        before = load(original)
+        before = load(original, in_place=True)
         infer(before.model)
         graph = before.model.graph
         goal = Goal.of(graph, listed(outputs), mask, max_error)

@@ -48,7 +48,7 @@ _UNCONFIRMED = Judgement("unjudged", "it differs too, perhaps only because the c
 
 def load_converted(source: ModelSource, original: Loaded) -> Loaded:
     """Loads and types the converted model. Raises `InvalidModel`, also for a new defect that loading would mend."""
-    converted = load(source)
+    converted = load(source, in_place=True)
     if converted.mended and not original.mended:
         raise converted.mended
     infer(converted.model)

@@ -44,7 +44,6 @@ from onnxcheck.judge.whole_model import (
     judge_failed_whole_model,
     judge_whole_model,
 )
-from onnxcheck.localize.explain import Explainer
 from onnxcheck.localize.suspect import Suspect
 
 _BACKENDS_FAULT = (
@@ -110,6 +109,8 @@ class WholeModelStage:
         return list(map(self._in_original, self._explained(suspects))) if suspects else []
 
     def _explained(self, suspects: Sequence[Suspect]) -> list[Finding]:
+        from onnxcheck.localize.explain import Explainer
+
         self.settings.tell("explaining")
         folder = None if self.settings.reproducers is None else Path(self.settings.reproducers)
         return Explainer(self.pair, self.policy, self.settings.shrink_budget, folder).explain(suspects)

@@ -169,6 +169,14 @@ def _rearranged(array: Array, arrange: Arrange, source: Constant) -> Array:
 
 def _gap(constant: Constant, source: Constant, arrange: Arrange) -> float:
     """Returns how far apart two constants are, from 0 to 1. A clamped mask counts as close."""
+    (one, size), (other, other_size) = _clamped(constant.real), _clamped(arrange(source.real))
+    return l2(one - other) / (size + other_size or 1)
+
+
+def _clamped(numbers: Array) -> tuple[Array, float]:
+    """Returns numbers within the range that a narrow type keeps, and their norm."""
     limit = thresholds.CLAMPED_FROM
-    one, other = (np.nan_to_num(x).clip(-limit, limit) for x in (constant.real, arrange(source.real)))
-    return l2(one - other) / (l2(one) + l2(other) or 1)
+    if (norm := l2(numbers)) <= limit:
+        return numbers, norm
+    numbers = np.nan_to_num(numbers).clip(-limit, limit)
+    return numbers, l2(numbers)

@@ -49,9 +49,14 @@ def fault_of_codes(coded: Coded, right: Array, own_step: Array | float = 0.0) ->
     """
     if blank := _blank(coded, right):
         return blank
-    width = coded.width
-    excess = (coded.real - right) / coded.step
-    errors = np.where(coded.real == right, 0, excess / width)
+    width, real = coded.width, coded.real
+    errors = np.asarray(real - right)
+    errors /= coded.step * width
+    if (
+        errors.min(initial=0) >= -_HALF_STEP and errors.max(initial=0) <= _HALF_STEP
+    ):  # as most quantisers leave it
+        return ""
+    errors = np.where(real == right, 0, errors)
     # Scales are rounded too, often after the codes were chosen.
     blur = thresholds.CONSTANT_MAX_UNITS * max(unit_roundoff(coded.scale.dtype), unit_roundoff(np.float32))
     slack = (2 * blur * (np.abs(coded.centred) + 1) + np.abs(own_step / coded.step) / 2) / width
@@ -66,7 +71,7 @@ def fault_of_codes(coded: Coded, right: Array, own_step: Array | float = 0.0) ->
     clipped = (lowest & (errors > 0)) | (highest & (errors < 0))
     inner = _Errors(errors * counted, coded.centred / width * counted, counted, beyond & counted)
     fault = _pattern(coded, inner) or _slices(inner) or _scatter(np.abs(errors), ~clipped)
-    lost = l2((coded.real - right)[clipped & beyond]) / (l2(right) or 1)
+    lost = l2((real - right)[clipped & beyond]) / (l2(right) or 1)
     return fault or (
         f"is clipped, by {lost:.2g} in relative L2" if lost > thresholds.CLIPPING_MAX_ERROR else ""
     )
