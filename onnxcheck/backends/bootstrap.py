@@ -69,7 +69,9 @@ class SentModules:
 def opening(source: str, program: str, code: bytes) -> bytes:
     """Returns what `COMMAND` reads: this file's `source`, and where to find the `code` of `program`."""
     call = f"\nmain(source, {program!r}, {len(code)})"
-    return f"source = {source!a}; exec(source + {call!a})\n".encode() + code
+    # `python -c` looks in the current folder first, where a json.py would stand in for Python's own.
+    away = "sys.path[:] = filter(None, sys.path)"
+    return f"{away}; source = {source!a}; exec(source + {call!a})\n".encode() + code
 
 
 def main(source: str, program: str, size: int) -> None:
@@ -80,7 +82,7 @@ def main(source: str, program: str, size: int) -> None:
     while len(code) < size:  # unbuffered, since what follows is the program's
         code += os.read(0, size - len(code)) or sys.exit("the input ended early")
     where = json.loads(zlib.decompress(code))
-    sys.path[:] = where.get("path") or [entry for entry in sys.path if entry]
+    sys.path[:] = where.get("path", sys.path)
     if "sources" in where:
         sys.meta_path.insert(0, SentModules(where["sources"]))
     else:  # by its file, since the path may lead to another copy

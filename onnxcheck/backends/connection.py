@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from onnxcheck.backends.base import Program
 from onnxcheck.backends.line import LineLost
-from onnxcheck.backends.messages import one_line
+from onnxcheck.backends.messages import one_line, tells_of_a_missing_library
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.process import Process
 from onnxcheck.backends.relayed import RelayedProcess
@@ -119,6 +119,8 @@ class Connection:
         except (EOFError, OSError):
             status, last_words = self._process.cause_of_death()
             message = ": ".join([f"the process died with {status}", *last_words])
+            if tells_of_a_missing_library(message):
+                raise Unavailable(str(self._spec), one_line(message)) from None
             failure = Failure("crash", message, exit_status=status)
         else:
             kind, message = answer.get("failure") or (None, "")
@@ -182,7 +184,7 @@ class Connection:
     def _await_start(self) -> Answer:
         if not self._is_starting:
             self._send_start()
-        return self.receive(_START_TIMEOUT)
+        return self.receive(_START_TIMEOUT + float(self._spec.get("build", "0")))  # it builds a trial model
 
     def _new_shipper(self) -> Shipper:
         def ask(*request: Any) -> Any:

@@ -22,6 +22,12 @@ def without_specifics(message: str) -> str:
     return " ".join(re.findall("[A-Za-z]+", general))
 
 
+def tells_of_a_missing_library(last_words: str) -> bool:
+    """Tells whether a process died for lack of a library. cuDNN aborts when a node first needs a part that is gone."""
+    causes = r"Cannot load symbol|Could not load library|is in your library path|symbol lookup error"
+    return bool(re.search(causes, last_words))
+
+
 def is_about_an_unknown_op(message: str) -> bool:
     """Tells whether ONNX Runtime refused a model for an op that it has never heard of."""
     return "not a registered" in message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 # For each message of onnx.proto on the way to a tensor: its fields that lead on, and the messages in them.
@@ -41,6 +42,12 @@ def external_data(model: memoryview) -> dict[str, list[Span]]:
                 Span(start, start + int(entries.get("length", 0)))
             )
     return files
+
+
+def leaves_its_folder(location: str) -> bool:
+    """Tells whether the location of external data leads out of the model's folder, on any system."""
+    path = PureWindowsPath(location)  # which takes both kinds of slash, and drives
+    return bool(path.anchor) or ".." in path.parts
 
 
 def _tensors(data: memoryview, message: Span, kind: str) -> Iterator[Span]:

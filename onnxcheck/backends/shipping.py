@@ -8,11 +8,11 @@ import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from onnxcheck.backends.base import Program
-from onnxcheck.backends.protobuf import Span, external_data, weight_spans
+from onnxcheck.backends.protobuf import Span, external_data, leaves_its_folder, weight_spans
 from onnxcheck.backends.store import Piece, digest_of
 from onnxcheck.errors import InputError
 
@@ -42,7 +42,7 @@ class Shipper:
                 return pieces
             files = {"model.onnx" if program.name in data else program.name: pieces}
             for location, spans in data.items():
-                if PurePosixPath(location).is_absolute() or ".." in Path(location).parts:
+                if leaves_its_folder(location):
                     raise InputError(f"the external data {location!r} is outside the model's folder")
                 files[location] = self._pieces(_mapped(program.parent / location, stack), spans)
         return self._assembled(files)

@@ -16,6 +16,8 @@ from onnxcheck.numerics.dtypes import Array, is_float
 
 FORMAT_VERSION = 1
 _FAULT_MARKER = "FAULT"  # starts the script's last line when it sees a wrong result; part of the format
+# ONNX Runtime raises none of these for a model. A script does, where the far side's release lacks what it calls.
+_OF_THE_SCRIPT = ("AttributeError", "ImportError", "NameError", "TypeError")
 _START_UP = 30  # seconds that the script may take before it runs the model
 
 
@@ -71,7 +73,8 @@ def verify(script: Path, backend: Worker, symptom: Symptom) -> str:
     last_line = failure.message
     wrong_result = symptom.kind not in ("error", "crash", "timeout")
     ending = last_line.partition(":")[0]  # the name of an exception, or the script's own marker
-    if ending == ModuleNotFoundError.__name__ or (wrong_result and ending != _FAULT_MARKER):
+    never_ran = ending == ModuleNotFoundError.__name__ or (backend.is_ort and ending in _OF_THE_SCRIPT)
+    if never_ran or (wrong_result and ending != _FAULT_MARKER):
         return f"the reproducer could not be verified: {last_line}"
     return ""
 

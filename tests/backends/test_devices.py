@@ -4,10 +4,10 @@ import json
 import sys
 
 import pytest
-from helpers import ROOT, cli, model, program, statuses
+from helpers import ROOT, cli, model, program, reproduce, statuses
 
 import onnxcheck
-from onnxcheck.backends import ort_wheels
+from onnxcheck.backends import connection, ort_wheels
 from onnxcheck.backends.providers import precision_of
 
 CNN = ROOT / "models" / "tiny_cnn.onnxtxt"
@@ -39,6 +39,7 @@ def test_cuda_starts_with_the_libraries_from_pip(gpu):
     [
         ("no-cublas", "did not start: libcublasLt.so.13: cannot open"),
         ("no-cudnn", "cuDNN is unavailable"),
+        ("half-a-cudnn", "Cannot load symbol cudnn"),
         ("old-driver", "unsupported toolchain"),
         ("wrong-chip", "no kernel image"),
     ],
@@ -55,6 +56,18 @@ def test_an_illegal_access_is_one_finding_and_spoils_no_later_region(gpu):
     assert statuses(report) == dict.fromkeys("acdy", "pass") | {"b": "fail"}
 
 
+def test_a_reproducer_whose_provider_does_not_start_does_not_say_that_the_fault_is_gone(
+    gpu, tmp_path, monkeypatch
+):
+    [finding] = gpu(CHAIN, "cuda", "illegal-access", reproducers=tmp_path / "r").findings
+    assert not finding.remarks
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/devices"))
+    assert "illegal memory access" in reproduce(finding.reproducer).stderr
+    monkeypatch.setenv("DEVICE_TROUBLE", "no-cublas")
+    done = reproduce(finding.reproducer)
+    assert (done.returncode, "cuda did not start" in done.stderr) == (1, True)
+
+
 def test_few_sessions_stay_on_a_gpu_and_a_full_one_is_no_finding(gpu):
     long = model("(float[4] t0) => (float[4] t20)", " ".join(f"t{i + 1} = Cos (t{i})" for i in range(20)))
     assert gpu(long, "cuda").verdict == "pass"
@@ -68,6 +81,11 @@ def test_a_slow_engine_build_is_no_hang_within_its_own_limit(gpu):
     assert gpu(one, "tensorrt", "slow-build", timeout=1).verdict == "pass"
     [finding] = gpu(one, "tensorrt:build=0", "slow-build", timeout=1, shrink_budget=0).findings
     assert finding.kind == "timeout"
+
+
+def test_the_time_for_a_build_holds_for_the_trial_at_the_start_too(gpu, monkeypatch):
+    monkeypatch.setattr(connection, "_START_TIMEOUT", 0.001)
+    assert gpu(CHAIN, "tensorrt:build=60").verdict == "pass"
 
 
 def test_tensorrt_is_loaded_as_it_is_deployed_and_builds_no_more_than_it_must(gpu):

@@ -17,12 +17,15 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from helpers import ROOT, live_case, model, need_target, program, statuses
+from helpers import ROOT, live_case, model, need_target, program, statuses, unavailable
 
 import onnxcheck
 from onnxcheck.backends import launch, line
+from onnxcheck.backends.protobuf import leaves_its_folder
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Job, Worker
+from onnxcheck.findings import Symptom
+from onnxcheck.localize.script import verify
 
 CNN = ROOT / "models" / "tiny_cnn.onnxtxt"
 CHAIN = model("(float[4] x) => (float[4] y)", "a = Sin (x) b = Cos (a) y = Exp (b)")
@@ -134,8 +137,8 @@ def test_weights_cross_once_though_the_worker_crashes(board, tmp_path, external)
 
 
 def test_a_library_of_custom_ops_is_sent_along(board, tmp_path):
-    library = tmp_path / "twice.so"
-    subprocess.run(["cc", "-shared", "-fPIC", ROOT / "tests/jobs/twice.c", "-o", library], check=True)
+    compiler, library = shutil.which("cc") or unavailable("there is no C compiler"), tmp_path / "twice.so"
+    subprocess.run([compiler, "-shared", "-fPIC", ROOT / "tests/jobs/twice.c", "-o", library], check=True)
     with Worker(Spec.parse(f"cpu:{board.where}"), [str(library)]) as worker:
         assert worker.versions
     assert library.read_bytes()[:2000] in board.sent.read_bytes()
@@ -210,6 +213,30 @@ def test_a_wrapper_in_the_current_folder_may_talk(tmp_path, monkeypatch):
     program(tmp_path / "wrapper", f'printf hello; exec {sys.executable} "$@"')
     monkeypatch.chdir(tmp_path)
     assert onnxcheck.check(CHAIN, candidate="cpu:python=./wrapper", search=False).verdict == "pass"
+
+
+@pytest.mark.parametrize("backend", ["cpu", f"cpu:python={sys.executable}"], ids=["direct", "relayed"])
+def test_a_worker_imports_nothing_from_the_current_folder(backend, tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit('the wrong json')")
+    monkeypatch.chdir(tmp_path)
+    with Worker(Spec.parse(backend)) as worker:
+        assert worker.versions
+
+
+def test_external_data_is_stored_within_its_folder_on_windows_too():
+    assert all(
+        map(leaves_its_folder, ["/w", "../w", "a/../../w", r"..\w", r"C:\w", "C:w", r"\\host\share\w"])
+    )
+    assert not any(map(leaves_its_folder, ["w", "a/w..bin", "onnx::MatMul_1"]))
+
+
+def test_a_script_that_breaks_before_it_runs_the_model_verifies_no_error(tmp_path):
+    (script := tmp_path / "reproduce.py").write_text(
+        "def main():\n    import onnxruntime\n    onnxruntime.newer()"
+    )
+    with Worker(Spec.parse("cpu")) as worker:
+        problem = verify(script, worker, Symptom(kind="error", wrong_side="candidate", message="it fails"))
+    assert "could not be verified: AttributeError" in problem
 
 
 def test_the_oracle_finds_its_ops_in_the_code_that_is_sent():

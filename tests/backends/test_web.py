@@ -16,6 +16,8 @@ from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.web.placement import placement_in
 from onnxcheck.backends.web.server import PageServer
 from onnxcheck.backends.worker import Job, Worker
+from onnxcheck.cases.case import Case, CaseData
+from onnxcheck.jobs.conformance.case import CaseRun
 
 CNN = ROOT / "models" / "tiny_cnn.onnxtxt"
 NEGATE = model("(float[2] x) => (float[2] y)", "y = Neg (x)").SerializeToString
@@ -48,6 +50,14 @@ def test_a_node_that_fell_back_is_never_a_pass():
     mixed = model("(float[4] x) => (float[4] y, float[4] g)", "y = Selu (x) g = Exp (x)")
     report = onnxcheck.check(mixed, candidate=web("webgpu"), search=False)
     assert statuses(report) == {"y": "fallback", "g": "pass"}
+
+
+def test_a_case_that_fails_on_the_cpu_is_not_webgpus():
+    proto = model("(string[1] x, int64 i) => (string y)", "y = Gather (x, i)")
+    data = CaseData(proto, {"x": np.array(["a"], object), "i": np.array(5)})
+    with Worker(Spec.parse(web("webgpu"))) as worker:
+        record = CaseRun(Case("beyond", "Gather", "string", 21, lambda: data), worker).run()
+    assert record.result.status == "fallback"
 
 
 def test_a_type_that_a_bundle_leaves_out_is_no_finding():
@@ -96,6 +106,12 @@ def test_a_type_that_javascript_lacks_is_unsupported(wasm):
     listed = model("(float[2] x) => (seq(float[2]) y)", "y = SequenceConstruct (x)")
     for proto, feeds in ((taken, {"x": np.ones(2, ml_dtypes.bfloat16)}), (given, X), (listed, X)):
         assert wasm.run(Job(proto.SerializeToString, feeds)).kind == "unsupported"
+
+
+def test_a_value_for_an_input_with_a_default_is_unsupported(wasm):
+    proto = model("(float[2] x, float[2] w) => (float[2] y)", "y = Add (x, w)")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(X["x"], "w"))
+    assert wasm.run(Job(proto.SerializeToString, X | {"w": X["x"]})).kind == "unsupported"
 
 
 def test_a_session_outlasts_the_page_that_an_error_costs(wasm):

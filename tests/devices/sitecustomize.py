@@ -2,7 +2,8 @@
 
 A Python with this folder on its path imports it at start. The environment chooses what goes wrong:
 
-    DEVICE_TROUBLE  no-cublas, no-cudnn, old-driver, wrong-chip, illegal-access, small-memory or slow-build
+    DEVICE_TROUBLE  no-cublas, no-cudnn, half-a-cudnn, old-driver, wrong-chip, illegal-access, small-memory or
+                    slow-build
     DEVICE_JOURNAL  a file that gets a line of JSON for each session
 
 Every Sin is declined by TensorRT, and every Relu is where an illegal access happens.
@@ -32,7 +33,7 @@ def failure(status, text):
 
 class Session:
     def __init__(self, program, settings, providers=None, **others):
-        self.graph = (onnx.load if isinstance(program, Path) else onnx.load_model_from_string)(program).graph
+        self.graph = (onnx.load_model_from_string if isinstance(program, bytes) else onnx.load)(program).graph
         self.ops = {node.op_type for node in self.graph.node}
         self.is_trial = not self.graph.node[0].name
         providers = providers or [state.chosen]
@@ -90,6 +91,9 @@ class Session:
                 "cuDNN is unavailable or disabled for CUDA Execution Provider: dlopen failed for libcudnn.so"
             )
             raise failure("9 : NOT_IMPLEMENTED", text)
+        if TROUBLE == "half-a-cudnn" and "Conv" in self.ops:
+            print("Invalid handle. Cannot load symbol cudnnCreateTensorDescriptor", flush=True)
+            os.abort()
         if TROUBLE == "old-driver" and "Softmax" in self.ops:
             raise failure(
                 "1 : FAIL", "CUDA error: the provided PTX was compiled with an unsupported toolchain."
@@ -99,6 +103,9 @@ class Session:
 
     def get_providers(self):
         return self.providers
+
+    def get_inputs(self):
+        return self.inner.get_inputs()
 
     def get_outputs(self):
         return self.inner.get_outputs()

@@ -16,7 +16,7 @@ import numpy as np
 from onnxcheck.backends.base import Backend, Program, Session, Unsupported, Value
 from onnxcheck.backends.ort_errors import classified
 from onnxcheck.backends.ort_passes import pass_names
-from onnxcheck.backends.protobuf import external_data
+from onnxcheck.backends.protobuf import external_data, leaves_its_folder
 from onnxcheck.backends.trial import TRIAL, TRIAL_FEEDS
 from onnxcheck.backends.web import chromium
 from onnxcheck.backends.web.page import Page, PageError
@@ -26,9 +26,9 @@ from onnxcheck.numerics import dtypes
 _PROVIDERS = ("wasm", "webgpu")
 _PACKAGE = "node_modules/onnxruntime-web"
 _CARRIED = {*range(1, 14), 21, 22}  # ONNX's element types that its JavaScript API has
-# What that API says of the other types, of sequences and of maps.
+# What that API says of the other types, of sequences and of maps, and of a value for an input that has a default.
 _NOT_CARRIED = re.compile(
-    r"Can't access output tensor data|Reading data from non-tensor|unsupported data type"
+    r"Can't access output tensor data|Reading data from non-tensor|unsupported data type|^invalid input '"
 )
 _keys = itertools.count()
 _unused: list[int] = []  # the keys of sessions that the page has yet to release
@@ -137,6 +137,6 @@ def _page(browser: str, files: Path, provider: str) -> Page:
 
 
 def _read_within(folder: Path, location: str) -> bytes:
-    if Path(location).is_absolute() or ".." in Path(location).parts:
+    if leaves_its_folder(location):
         raise ValueError(f"the external data {location!r} is outside the model's folder")
     return (folder / location).read_bytes()

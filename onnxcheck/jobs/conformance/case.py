@@ -81,7 +81,8 @@ class CaseRun:
 
     def _placement(self, failure: Failure) -> Outputs | None:
         """Asks where a case that failed while running had been placed, if its backend can fall back."""
-        can_fall_back = self.worker.is_ort and self.worker.spec.name != "cpu"
+        name = self.worker.spec.name
+        can_fall_back = name == "web" or (self.worker.is_ort and name != "cpu")
         if not can_fall_back or failure.loading or failure.kind == "unsupported":
             return None
         placement = self.worker.placement(region_bytes(self.region, self.data.feeds), self.data.feeds)
