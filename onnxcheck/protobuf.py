@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 # For each message of onnx.proto on the way to a tensor: its fields that lead on, and the messages in them.
@@ -80,6 +81,12 @@ def as_varint(number: int) -> bytes:
     """Returns a length as protobuf writes it: seven bits to a byte, with a mark on all but the last."""
     *first, last = (number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7))
     return bytes([*(group | 0x80 for group in first), last])
+
+
+def leaves_its_folder(location: str) -> bool:
+    """Tells whether the location of external data leads out of the model's folder, on any system."""
+    path = PureWindowsPath(location)  # which takes both kinds of slash, and drives
+    return bool(path.anchor) or ".." in path.parts
 
 
 def _tensors(data: memoryview, message: Span, kind: str) -> Iterator[Span]:

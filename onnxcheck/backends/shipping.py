@@ -8,13 +8,13 @@ import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from onnxcheck.backends.base import Program
 from onnxcheck.backends.store import Piece, digest_of
 from onnxcheck.errors import InputError
-from onnxcheck.protobuf import Span, external_data, weight_spans
+from onnxcheck.protobuf import Span, external_data, leaves_its_folder, weight_spans
 
 _SMALLEST = 4 << 10  # bytes; less is sent each time
 _LARGEST = 16 << 20  # bytes in a piece, and about as many in a request
@@ -42,7 +42,7 @@ class Shipper:
                 return pieces
             files = {"model.onnx" if program.name in data else program.name: pieces}
             for location, spans in data.items():
-                if PurePosixPath(location).is_absolute() or ".." in Path(location).parts:
+                if leaves_its_folder(location):
                     raise InputError(f"the external data {location!r} is outside the model's folder")
                 files[location] = self._pieces(_mapped(program.parent / location, stack), spans)
         return self._assembled(files)

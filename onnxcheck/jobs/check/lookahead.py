@@ -37,6 +37,7 @@ class Foreseen(NamedTuple):
 
     seen: Observation
     again: Callable[[], Outcome | None]  # runs the candidate's batch once more
+    give_up: Callable[[], None]  # has all later regions run alone
 
 
 class Lookahead:
@@ -65,7 +66,7 @@ class Lookahead:
             x is inputs[k] or identical(x, inputs[k]) for k, x in foreseen.seen.inputs.items()
         ):
             # An earlier region has passed on other values than the reference's first ones.
-            self._is_off, self._coming = True, iter(())
+            self._give_up()
             return None
         return foreseen
 
@@ -130,13 +131,18 @@ class Lookahead:
                 yield None
             else:
                 yield Foreseen(
-                    Observation(each.region, each.inputs, each.outputs, actual), partial(again, position)
+                    Observation(each.region, each.inputs, each.outputs, actual),
+                    partial(again, position),
+                    self._give_up,
                 )
 
     def _heed(self, failure: Failure | None) -> None:
         """Gives up after a timeout, since each further hang would be waited for twice."""
         if failure and failure.kind == "timeout":
-            self._is_off = True
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self._is_off, self._coming = True, iter(())
 
 
 def _can_be_batched(step: Step) -> bool:

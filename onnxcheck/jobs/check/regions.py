@@ -150,6 +150,10 @@ class RegionChecker:
         is_candidates = judgement.symptom and not _are_equal(alone.actual, seen.actual)
         if second.status == "pass" and is_candidates and not _are_equal(foreseen.again(), seen.actual):
             return seen, judgement
+        if (
+            second.status == "pass" and is_candidates
+        ):  # on this backend, a batch does not stand for its regions
+            foreseen.give_up()
         return alone, second
 
     def _race_in(self, seen: Observation) -> Judgement | None:
