@@ -1,6 +1,6 @@
 """Other ways to compare a model with optimisation off and on.
 
-python benchmarks/rivals.py plain|polygraphy|allclose MODEL INPUTS.npz
+python benchmarks/rivals.py plain|script|polygraphy MODEL INPUTS.npz
 """
 
 import os
@@ -34,10 +34,16 @@ def polygraphy(model, feeds):
     print(f"{sum(not verdict for verdict in verdicts.values())} of {len(verdicts)}")
 
 
-def allclose(model, feeds):
-    """Polygraphy's runners, with NumPy in place of its comparison."""
-    [expected], [actual] = _every_tensor(model, feeds).values()
-    print(f"{sum(not np.allclose(actual[x], expected[x], 1e-5, 1e-5) for x in expected)} of {len(expected)}")
+def script(model, feeds):
+    """What people keep in CI: every tensor as an output, and `np.allclose`."""
+    import onnx
+
+    proto = onnx.load(model)
+    inner = {name for node in proto.graph.node for name in node.output} - {x.name for x in proto.graph.output}
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    tapped = proto.SerializeToString()
+    expected, actual = (session(tapped, level).run(None, feeds) for level in ("DISABLE_ALL", "ENABLE_ALL"))
+    print(sum(not np.allclose(x, y, 1e-5, 1e-5) for x, y in zip(actual, expected, strict=True)))
 
 
 def _every_tensor(model, feeds):
@@ -69,4 +75,4 @@ def polygraphy_commands(model, inputs):
 
 if __name__ == "__main__":
     way, model, inputs = sys.argv[1:]
-    {"plain": plain, "polygraphy": polygraphy, "allclose": allclose}[way](model, dict(np.load(inputs)))
+    {"plain": plain, "polygraphy": polygraphy, "script": script}[way](model, dict(np.load(inputs)))

@@ -80,10 +80,14 @@ def beside_rivals(title, model, inputs):
     )
 
 
-def long_texts(folder):
+def long_tokens(folder):
     inputs = {name: np.tile(tokens, (2, 4)) for name, tokens in sample_inputs("minilm").items()}
     np.savez(folder / "long.npz", **inputs)
-    beside_rivals("MiniLM at 4x512", fetch("minilm"), folder / "long.npz")
+    return folder / "long.npz"
+
+
+def long_texts(folder):
+    beside_rivals("MiniLM at 4x512", fetch("minilm"), long_tokens(folder))
 
 
 def large(folder, layers=40, width=4096):

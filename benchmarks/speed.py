@@ -1,4 +1,4 @@
-"""Times `check` beside Polygraphy and plain runs, a finding beside a pass, and start-up. Needs `polygraphy`.
+"""Times `check` beside Polygraphy, a finding beside a pass, and start-up. Needs `polygraphy`.
 
 python benchmarks/speed.py
 """
@@ -24,8 +24,6 @@ def beside_rivals(name, folder):
             "`onnxcheck check`": partial(seconds, [ONNXCHECK, "check", model, "--inputs", inputs]),
             "Polygraphy's command line": partial(seconds, *polygraphy_commands(model, inputs), codes=(0, 1)),
             "Polygraphy's API": partial(seconds, [*RIVAL, "polygraphy", model, inputs]),
-            "its runners with `np.allclose`": partial(seconds, [*RIVAL, "allclose", model, inputs]),
-            "two plain runs": partial(seconds, [*RIVAL, "plain", model, inputs]),
         }
     )
     show_times(name, times)

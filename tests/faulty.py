@@ -8,6 +8,7 @@ The entry point in faulty-1.dist-info registers it wherever this folder is on th
 `op` or `node` (several joined by +) chooses the victims. With `needs=NODE`, a victim is damaged only in a model
 where that node is upstream of it. `faulty` shows its optimised graph, and `faulty-opaque` does not.
 `on=webgpu` or `on=openvino-runtime,precision=bf16` damages that backend instead.
+With `inputs=N`, it shows only in a model with that many inputs or more.
 With `split=N`, the fault needs several threads, and then shows in one run of N.
 """
 
@@ -185,6 +186,7 @@ class OpaqueBackend(Backend):
             (graph, node) for graph in graphs_in(model.graph) for node in graph.node if self.hits(graph, node)
         ]
         victims = [] if "split" in self.options and not threaded else victims
+        victims = victims if len(model.graph.input) >= int(self.options.get("inputs", 0)) else []
         self.loads += bool(victims)
         if self.loads % int(self.options.get("every", 1)) > 1:  # a flaky fault
             victims = []

@@ -38,9 +38,12 @@ def worker_for(spec: Spec, libraries: Sequence[str], timeout: float) -> Iterator
             yield worker
         return
     key = _circumstances(spec, libraries)
-    worker = _taken(key) or Worker(spec, libraries, timeout)
+    idle = _taken(key)
+    worker = idle or Worker(spec, libraries, timeout)
     try:
-        worker.timeout = timeout
+        if idle:
+            idle.timeout = timeout
+            idle.release()  # any request replaces a process that has died meanwhile
         yield worker
         worker.hold(0)
         worker.release()

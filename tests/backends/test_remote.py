@@ -18,7 +18,6 @@ import onnx
 import psutil
 import pytest
 from helpers import ROOT, live_case, model, need_target, program, statuses, unavailable
-from onnxcheck.backends.protobuf import leaves_its_folder
 
 import onnxcheck
 from onnxcheck.backends import launch, line
@@ -26,6 +25,7 @@ from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Job, Worker
 from onnxcheck.findings import Symptom
 from onnxcheck.localize.script import verify
+from onnxcheck.protobuf import leaves_its_folder
 
 CNN = ROOT / "models" / "tiny_cnn.onnxtxt"
 CHAIN = model("(float[4] x) => (float[4] y)", "a = Sin (x) b = Cos (a) y = Exp (b)")
