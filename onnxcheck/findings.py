@@ -1,8 +1,10 @@
 """The records that every stage passes on. `Report` is also the schema of the JSON report."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 REPORT_VERSION = 1
 
@@ -65,11 +67,39 @@ class ErrorMap(Struct, frozen=True, kw_only=True):
     shares: list[list[float]]  # for each axis, of the squared error in each bin
 
 
+class Occurrence(Struct, frozen=True, kw_only=True):
+    """One kind of symptom at one place of a finding, as it showed before any shrinking."""
+
+    nodes: list[str]  # the place
+    region: list[str]  # the nodes that failed together: its region, or its sites
+    kind: Kind
+    wrong_side: Side
+    relative_error: float | None = None  # the worst over the samples
+
+    @classmethod
+    def of(cls, symptom: Symptom, nodes: list[str], region: list[str]) -> "Occurrence":
+        kind, side, error = symptom.kind, symptom.wrong_side, symptom.relative_error
+        return cls(nodes=nodes, region=region, kind=kind, wrong_side=side, relative_error=error)
+
+
+def worst_occurrences(occurrences: Iterable[Occurrence]) -> list[Occurrence]:
+    """Returns one for each place, kind and wrong side, with all of their regions and their largest error."""
+    worst: dict[tuple[str, ...], Occurrence] = {}
+    for each in occurrences:
+        key = each.kind, each.wrong_side, *each.nodes
+        first = worst.get(key, each)
+        errors = (x.relative_error for x in (first, each) if x.relative_error is not None)
+        region = list(dict.fromkeys(first.region + each.region))
+        worst[key] = replace(first, region=region, relative_error=max(errors, default=None))
+    return list(worst.values())
+
+
 class Finding(Symptom, frozen=True, kw_only=True):
     """A fault: its symptom, where it is, and what is known of its cause."""
 
     nodes: list[str]  # the culprits at every place
     places: list[list[str]] = []  # the same, place by place; the symptom is that of the first
+    occurrences: list[Occurrence] = []  # how each place failed, where a region or a site showed it
     op_types: list[str] = []  # of the first place
     sample: int = 0
     optimizers: list[str] = []  # passes whose disabling removes the fault; `workaround` has a sufficient set
@@ -83,6 +113,8 @@ class Finding(Symptom, frozen=True, kw_only=True):
     reproducer: str | None = None
     max_error: float | None = None  # of `compare`: the --max-error, if the finding is that it was missed
     gate: str = ""  # the option and its limit, if the finding is that a figure has missed it
+    figure: float | None = None  # that figure, if it is finite
+    reason: str = ""  # of a known finding: why the baseline accepts it
     step: int | None = None  # of a loop, if the sample is one
     # Where the original is a PyTorch module. Then `nodes` are those of the ONNX file.
     module: str | None = (
@@ -202,6 +234,7 @@ class Report(Struct, kw_only=True):
     job: str = "check"
     verdict: Verdict
     findings: list[Finding]
+    known: list[Finding] = []  # of `check` and `compare`: the findings that the baseline accepts
     notes: list[Note]
     nodes: list[NodeResult] = []
     sites: list[SiteResult] = []  # of `compare`, by falling impact
@@ -210,6 +243,7 @@ class Report(Struct, kw_only=True):
     cases: list[CaseResult] = []  # of `conformance`
     not_checked: list[str] = []  # beyond what the statuses of the nodes say
     next_steps: list[str] = []  # of an inconclusive verdict: what stands in the way of a pass, and what to do
+    obstacles: list[str] = []  # of a failed `check` or `compare`: the same, were its findings accepted
     end_to_end: list[OutputError] = []
     generation: Generation | None = None  # of a job that ran in steps
     model: str = ""

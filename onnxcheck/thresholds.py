@@ -596,6 +596,14 @@ REMEDY_HEADROOM = 0.92
 # Tuned.
 REMEDY_MAX_REMOVALS = 16
 
+# A known fault is worse once its relative error is this many times that in the baseline.
+# Tuned: other inputs or weights must stay below it, and a further wrong digit above.
+BASELINE_ERROR_FACTOR = 3.0
+
+# The same for a missed --max-error or gate. Those figures cover whole outputs, and their user has asked for less.
+# Tuned.
+BASELINE_LIMIT_FACTOR = 1.25
+
 # The condition of a group of failing cases has at most this many traits.
 # Tuned.
 CONDITION_MAX_TRAITS = 3

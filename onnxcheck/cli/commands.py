@@ -30,6 +30,7 @@ def app() -> None:
 @o.gates
 @o.selection
 @o.tolerances
+@o.baseline
 @o.running
 @o.reproducers
 @o.flag("--anonymize", "Give reproducers neutral names and weights.")
@@ -110,6 +111,7 @@ def run(output: Path | None, **options: Any) -> None:
 @o.one("--mask", "INPUT", "Leave out the positions where this input is 0.")
 @o.one("--max-error", "X", "Fail above this relative L2 error, and find nodes to keep in float.", kind=float)
 @o.tolerances
+@o.baseline
 @o.running
 @o.reproducers
 @o.reports
@@ -130,8 +132,7 @@ def compare(**options: Any) -> None:
 @o.many("--cases", "ID", "Only this case; * is a wildcard. Repeatable.", o.split)
 @o.one("--depth", "N", "N times as many seeds for each generator.", 1)
 @o.flag("--list", "Print the ids of the chosen cases, and run nothing.")
-@o.one("--baseline", "FILE", "Known failures, which do not fail the run.", kind=Path)
-@o.one("--write-baseline", "FILE", "Write the failures as a baseline.", kind=Path)
+@o.baseline
 @o.one("--resume", "FILE", "Keep a journal here, and go on from it.", kind=Path)
 @o.one("--jobs", "N", "Local processes. Default: one for each core.", kind=int)
 @o.one("--scheduler", "ADDRESS", "Run on this Dask cluster.")

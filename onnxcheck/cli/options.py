@@ -120,6 +120,10 @@ running = together(
     many("--plugin", "MODULE", "A module or .py file with @onnx_op kernels.", name="plugins"),
     many("--custom-ops", "LIBRARY", "A compiled op library, for both sides."),
 )
+baseline = together(
+    one("--baseline", "FILE", "Known failures, which do not fail the run.", kind=Path),
+    one("--write-baseline", "FILE", "Write the failures as a baseline.", kind=Path),
+)
 reproducers = one("--reproducers", "DIR", "Write a bug report for each finding.", kind=Path)
 shrink_budget = one("--shrink-budget", "SECONDS", "For explaining findings.", defaults.SHRINK_BUDGET, float)
 reports = together(

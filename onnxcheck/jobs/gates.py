@@ -64,7 +64,10 @@ class Gates:
             if figure in figures and _shortfall(name, limit, figures[figure]) > 1:
                 gate = f"{_option(name)} {limit:g}"
                 message = f"{words} is {figures[figure]:.6g}, and so misses {gate}"
-                yield Finding(kind="value", wrong_side="candidate", message=message, nodes=[], gate=gate)
+                finite = float(figures[figure]) if math.isfinite(figures[figure]) else None
+                yield Finding(
+                    kind="value", wrong_side="candidate", message=message, nodes=[], gate=gate, figure=finite
+                )
 
     def shortfall(self, figures: Mapping[str, float]) -> float:
         """Returns the largest loss over the loss that its gate allows. Up to 1, every gate is met."""
@@ -75,6 +78,13 @@ class Gates:
 
     def _limits(self) -> dict[str, float]:
         return {name: limit for name, limit in asdict(self).items() if limit is not None}
+
+
+def loss_of(option: str, figure: float) -> float:
+    """Returns the figure of a gate as an error, which grows as the figure gets worse."""
+    if option == _option("min_same_steps"):
+        return 1 / (figure + 1)
+    return figure if option == _option("max_kl") else 1 - figure
 
 
 def _shortfall(name: str, limit: float, figure: float) -> float:

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnxcheck.findings import Finding, NodeResult, Note, Status
 from onnxcheck.graph.load import Loaded
-from onnxcheck.graph.region import is_constant, name_of
+from onnxcheck.graph.region import is_constant, name_of, subgraphs
 from onnxcheck.judge.judgement import Doubt, Judgement
-from onnxcheck.judge.verdict import Coverage, Decision, Gap, decide
+from onnxcheck.judge.verdict import Coverage, Decision, Gap, decide, obstacles_beside_findings
 
 # A node that ran more than once gets the earliest of its statuses here: one doubt outweighs many passes.
 _PRECEDENCE: tuple[Status, ...] = (
@@ -34,6 +34,9 @@ class Ledger:
         self._notes: dict[tuple[str, str], dict[str, None]] = {}  # the nodes for each kind and message
         self._errors: dict[ir.Node | None, dict[str, float]] = {}
         self._gaps: dict[Gap, None] = {}
+        # A finding excuses a job that falls short of these, but one that a baseline accepts does not.
+        self.has_run_samples = False  # each of the job's own got to its end
+        self.whole_runs = 0  # the samples on which both sides ran uncut
 
     def record(self, names: Sequence[str], judgement: Judgement) -> None:
         """Takes the judgement of these nodes. If they failed, their status waits for the finding.
@@ -137,6 +140,28 @@ class Ledger:
         has_real_output = any(node.name in self._proved for node in makers)
         coverage = (self._coverage_of(node, has_real_output) for node in graph.all_nodes())
         return decide("node", coverage, self._doubts.values(), list(self._gaps), found=bool(findings))
+
+    def obstacles(self, findings: Sequence[Finding], samples: int) -> list[str]:
+        """Returns what would stand in the way of a pass if the findings were accepted."""
+        graph = self._loaded.model.graph
+        failed = {name for x in findings for name in x.nodes}
+        failed |= {name for x in findings for each in x.occurrences for name in each.region}
+        makers = filter(None, (value.producer() for value in graph.outputs))
+        has_real_output = any(node.name in self._proved or node.name in failed for node in makers)
+
+        def coverage_of(node: ir.Node) -> Coverage:
+            """A loop that its body's finding leaves unjudged goes with that finding."""
+            inner = (x.name for body in subgraphs(node) for x in body.all_nodes())
+            is_known = node.name in failed or not failed.isdisjoint(inner)
+            return "known" if is_known else self._coverage_of(node, has_real_output)
+
+        return obstacles_beside_findings(
+            list(map(coverage_of, graph.all_nodes())),
+            self._doubts.values(),
+            list(self._gaps),
+            has_stopped=not self.has_run_samples,
+            lacks_whole_run=self._asks_for_all and self.whole_runs < samples,
+        )
 
     def _status_of(self, node: ir.Node) -> tuple[Status, str]:
         if any(map(is_constant, node.outputs)):

@@ -24,6 +24,7 @@ def model_report(
     return Report(
         verdict=decision.verdict,
         next_steps=decision.next_steps,
+        obstacles=ledger.obstacles(findings, len(samples)) if findings else [],
         findings=findings,
         notes=[note for note in ledger.notes() if not _is_overtaken(note, findings)],
         nodes=ledger.nodes(findings),

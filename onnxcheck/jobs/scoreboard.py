@@ -31,6 +31,7 @@ class Scoreboard:
             visible, mask, classes=asks_for_classes, embeddings=gates.min_cosine is not None
         )
         self.steps = Steps(plan, self.figures, settings) if plan else None
+        self._whole_runs = 0
         self._loop = loop = plan.loops[0] if plan else None
         tokens = loop.count - loop.pending.shape[1] if isinstance(loop, Decoding) else 0
         gates.require(has_tokens=bool(tokens), steps=tokens)
@@ -39,11 +40,13 @@ class Scoreboard:
         self, right: Mapping[str, Value], got: Mapping[str, Value], feeds: Mapping[str, Value]
     ) -> None:
         """Takes the whole-model runs of a sample. Steps have had their own, with each side on its own state."""
+        self._whole_runs += 1
         if not self.steps:
             self.figures.add(right, got, feeds)
 
     def judge(self, ledger: Ledger) -> list[Finding]:
         """Returns the gates that were missed. One whose figure could not be measured stands in the way of a pass."""
+        ledger.whole_runs += self._whole_runs
         figures = self.figures.lowest()
         if self.steps and self.steps.generation():
             figures |= token_figures(self.steps.tallies)

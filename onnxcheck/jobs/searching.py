@@ -44,8 +44,12 @@ class SearchStage(ABC):
         """Returns what no sample has exercised yet."""
 
     @abstractmethod
-    def has_findings(self) -> bool:
+    def _has_faults(self) -> bool:
         """Tells whether a fault is known."""
+
+    def has_findings(self) -> bool:
+        """Tells whether the job is sure to fail, so that the search may try less. A baseline leaves that open."""
+        return self._has_faults() and (self._settings.fail_fast or not self._settings.has_baseline)
 
     @abstractmethod
     def _judge(self, trial: Trial, number: int, met: Sequence[Aim], gap: float) -> bool:
@@ -56,6 +60,7 @@ class SearchStage(ABC):
 
     def run(self, sides: Sequence[Side], *, tries_scales: bool = False) -> None:
         """Searches, if that is asked for. `tries_scales` asks for large and small values whatever the ops."""
+        self._ledger.has_run_samples = True  # a job that stops early does not get here
         if not self._settings.search or (self._settings.fail_fast and self.has_findings()):
             return
         if any(kernel_of(node) for side in sides for node in side.loaded.model.graph.all_nodes()):

@@ -42,6 +42,8 @@ class Settings:
     prompt: str | None = None
     feedback: Mapping[str, str] = field(default_factory=dict)
     gates: Gates = field(default_factory=Gates)
+    baseline: StrPath | None = None
+    write_baseline: StrPath | None = None
     progress: Progress | None = None
 
     def __post_init__(self) -> None:
@@ -72,6 +74,11 @@ class Settings:
     def libraries(self) -> list[str]:
         """The absolute paths of the custom-op libraries."""
         return [str(Path(library).absolute()) for library in listed(self.custom_ops)]
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether a baseline is read or written."""
+        return self.baseline is not None or self.write_baseline is not None
 
     def with_default_search(self, search: bool | None, inputs: object) -> "Settings":
         """Returns settings that search if `search` says so, or else if the user has not said what to run."""

@@ -6,7 +6,8 @@ Any finding makes it `fail`. Without one, it is `pass` only if
 2. no difference between the sides was left unjudged, and
 3. nothing essential was left out, such as the run of the whole model or the rest of an interrupted job.
 
-Anything less is `inconclusive`, and comes with what to do next.
+Anything less is `inconclusive`, and comes with what to do next. A finding that a baseline accepts counts as
+judged, and excuses nothing that it kept from being checked.
 """
 
 from collections import Counter
@@ -83,6 +84,35 @@ def decide(
         steps += _for_coverage(unit, counts)
     is_clean = not steps and not counts["unjudged"]
     return Decision("pass" if is_clean else "inconclusive", list(dict.fromkeys(steps)))
+
+
+def obstacles_beside_findings(
+    coverage: Sequence[Coverage],
+    doubts: Iterable[Doubt],
+    gaps: Sequence[Gap],
+    *,
+    has_stopped: bool,
+    lacks_whole_run: bool,
+) -> list[str]:
+    """Returns the next steps of a `check` or `compare` whose findings are all accepted. None means a pass."""
+    if has_stopped:
+        return [
+            "a finding kept the rest of the model from running; no baseline makes up for that, so mend it"
+        ]
+    steps = decide("node", coverage, doubts, gaps, found=False).next_steps
+    if lacks_whole_run:
+        steps.append(
+            "a finding kept the whole model from running on every sample; mend it, or with `check`, "
+            "select regions with --nodes or --ops"
+        )
+    if not steps and "unjudged" in coverage:
+        steps.append("a finding kept other nodes from being judged; --verbose lists them")
+    return steps
+
+
+def decide_without_findings(obstacles: Sequence[str]) -> Decision:
+    """Returns the verdict of a job whose findings a baseline has all accepted."""
+    return Decision("inconclusive" if obstacles else "pass", list(obstacles))
 
 
 def _for_differences(doubts: Counter[Doubt]) -> Iterator[str]:

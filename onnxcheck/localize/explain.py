@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from onnxcheck import thresholds
 from onnxcheck.backends.pair import Pair, Solo
 from onnxcheck.backends.worker import Worker
-from onnxcheck.findings import ErrorMap, Finding
+from onnxcheck.findings import ErrorMap, Finding, worst_occurrences
 from onnxcheck.graph.region import Region
 from onnxcheck.judge.judgement import Judgement, Policy
 from onnxcheck.judge.races import ONCE, THOROUGH
@@ -109,7 +109,8 @@ class Explainer:
         finding, study = group[0]
         places = [list(place) for place in dict.fromkeys(tuple(each.nodes) for each, _ in group)]
         nodes = list(dict.fromkeys(name for place in places for name in place))
-        finding = replace(finding, places=places, nodes=nodes)
+        occurrences = worst_occurrences(x for each, _ in group for x in each.occurrences)
+        finding = replace(finding, places=places, nodes=nodes, occurrences=occurrences)
         if study and finding.kind in ("value", "special"):
             finding = replace(finding, error_map=_error_map(study, finding.output))
         if self.reproducers is None or study is None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from onnxcheck.backends.base import Value
-from onnxcheck.findings import Finding, Symptom
+from onnxcheck.findings import Finding, Occurrence, Symptom
 from onnxcheck.graph.region import Region
 from onnxcheck.localize.pictures import subgraph
 
@@ -38,4 +38,6 @@ class Suspect:
             "remarks": [self.harm] if self.harm else [],
             "subgraph": subgraph(self.region, self.inputs or {}),
         }
+        culprits = known.get("nodes", names)
+        fields["occurrences"] = [Occurrence.of(self.symptom, culprits, self.region.node_names)]
         return Finding(**msgspec.structs.asdict(self.symptom) | fields | known)

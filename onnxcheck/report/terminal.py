@@ -39,6 +39,8 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
         yield line(
             words.label(finding), "bold red", f": {words.headline(finding)}: {words.location(finding)}"
         )
+    for finding in report.known:
+        yield from _known(finding, report, verbose)
     for index, row in enumerate(sites.ranking(report, verbose)):
         yield line(row, "" if index else "bold")
     if report.remedy:
@@ -64,8 +66,22 @@ def _lines(report: Report, verbose: bool) -> Iterator[Text]:
     yield from _summary(report, verbose)
 
 
+def _known(finding: Finding, report: Report, verbose: bool) -> Iterator[Text]:
+    yield line(words.label(finding, "known"), "bold yellow", f": {words.headline(finding)}")
+    yield line("   = ", "blue", f"reason: {words.reason(finding)}")
+    if verbose:
+        yield from _details(finding, report, verbose)
+    else:
+        yield line("  --> ", "blue", words.location(finding))
+        yield Text()
+
+
 def _finding(finding: Finding, report: Report, verbose: bool) -> Iterator[Text]:
     yield line(words.label(finding), "bold red", f": {words.headline(finding)}")
+    yield from _details(finding, report, verbose)
+
+
+def _details(finding: Finding, report: Report, verbose: bool) -> Iterator[Text]:
     yield line("  --> ", "blue", words.location(finding))
     for place in finding.places[1:] if verbose and not report.cases else ():
         yield line("  --> ", "blue", words.span(place))

@@ -47,8 +47,15 @@ def span(names: Sequence[str]) -> str:
     return f"{names[0]} .. {names[-1].removeprefix(scope)}"
 
 
-def label(finding: Finding) -> str:
-    return f"error[{'gate' if finding.gate else finding.kind if finding.max_error is None else 'max-error'}]"
+def label(finding: Finding, level: str = "error") -> str:
+    return (
+        f"{level}[{'gate' if finding.gate else finding.kind if finding.max_error is None else 'max-error'}]"
+    )
+
+
+def reason(known: Finding) -> str:
+    """Why the baseline accepts a finding."""
+    return known.reason or "no reason given"
 
 
 def headline(finding: Finding) -> str:
@@ -125,11 +132,13 @@ def finding_text(finding: Finding, report: Report) -> str:
 
 
 def outcome(report: Report) -> str:
-    return {
-        "pass": "no findings",
-        "fail": count(len(report.findings), "finding"),
+    noun = "new finding" if report.known else "finding"
+    text = {
+        "pass": f"no {noun}s",
+        "fail": count(len(report.findings), noun),
         "inconclusive": "too little was proved",
     }[report.verdict]
+    return f"{text}, {len(report.known):,} known" if report.known else text
 
 
 def coverage(report: Report) -> str:

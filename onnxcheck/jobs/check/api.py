@@ -17,6 +17,7 @@ from onnxcheck.backends.connection import Unavailable
 from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath, claiming
 from onnxcheck.findings import Report
+from onnxcheck.jobs.baseline.option import using_baseline
 from onnxcheck.jobs.gates import Gates
 from onnxcheck.jobs.settings import Progress, Settings, listed
 
@@ -61,6 +62,8 @@ def check(
     fail_fast: bool = False,
     timeout: float = defaults.TIMEOUT,
     custom_ops: Sequence[StrPath] = (),
+    baseline: StrPath | None = None,
+    write_baseline: StrPath | None = None,
     reproducers: StrPath | None = None,
     anonymize: bool = False,
     shrink_budget: float = defaults.SHRINK_BUDGET,
@@ -79,6 +82,8 @@ def check(
         fail_fast=fail_fast,
         timeout=timeout,
         custom_ops=custom_ops,
+        baseline=baseline,
+        write_baseline=write_baseline,
         reproducers=reproducers,
         anonymize=anonymize,
         generate=generate,
@@ -90,7 +95,7 @@ def check(
         accumulated_errors=accumulated_errors,
         progress=progress,
     ).with_default_search(search, inputs)
-    with settings.workers(reference, candidate) as workers:
+    with using_baseline("check", settings) as settle, settings.workers(reference, candidate) as workers:
         if regions == "auto" and isinstance(model, str | PathLike) and Path(model).suffix == ".onnx":
             workers[1].optimize_ahead(Path(model).absolute())
         from onnxcheck.backends.pair import Pair
@@ -116,14 +121,15 @@ def check(
             loaded.model, dims or {}, {**(shapes or {}), **(steps.pinned() if steps else {})}, seed
         )
         try:
-            return CheckRunner(loaded, plan, pair, settings, steps).run(samples, space, started)
+            report = CheckRunner(loaded, plan, pair, settings, steps).run(samples, space, started)
         except Unavailable:
             raise
         except InputError:
-            if report := report_on_misdeclared(loaded, pair, samples, started):
-                add_witnesses(report, samples, settings)
-                return report
+            if found := report_on_misdeclared(loaded, pair, samples, started):
+                add_witnesses(found, samples, settings)
+                return settle(found, loaded)
             raise
+        return settle(report, loaded)
 
 
 def rewrite(

@@ -52,7 +52,7 @@ class CheckSearch(SearchStage):
         """Returns the branches that never ran, and both sides of each bound and threshold."""
         return [*self._coverage.aims(), *self._edges]
 
-    def has_findings(self) -> bool:
+    def _has_faults(self) -> bool:
         """Tells whether any region is a suspect."""
         return bool(self._suspects)
 

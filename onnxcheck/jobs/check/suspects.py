@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 from msgspec.structs import replace
 
 from onnxcheck.backends.base import Value
-from onnxcheck.findings import Finding, Side, Symptom
+from onnxcheck.findings import Finding, Occurrence, Side, Symptom, worst_occurrences
 from onnxcheck.graph.region import Region
 from onnxcheck.localize.explain import Explainer
 from onnxcheck.localize.suspect import Suspect
@@ -38,6 +38,7 @@ class Suspects:
         # Those that a lower precision would explain, by the wrong side and that precision.
         self._imprecise: dict[tuple[Side, Precision], dict[Region, Suspect]] = {}
         self._store = InputStore()
+        self._seen: dict[tuple[str, ...], list[Occurrence]] = {}  # on every sample, by the region's nodes
 
     def __bool__(self) -> bool:
         return bool(self._by_region or self._imprecise)
@@ -68,6 +69,9 @@ class Suspects:
         lower_precision: Precision | None,
     ) -> None:
         """Takes a region that has just failed, and copies its inputs, which last only while it runs."""
+        names = region.node_names
+        seen = [*self._seen.get(tuple(names), ()), Occurrence.of(symptom, names, names)]
+        self._seen[tuple(names)] = worst_occurrences(seen)
         if lower_precision is None:
             if region not in self._by_region:
                 self.add(Suspect(region, self._store.copied(inputs), symptom, sample))
@@ -97,16 +101,27 @@ class Suspects:
         )
         for (side, precision), alike in widespread.items():
             findings.append(_precision_finding(explain(alike[:1])[0], alike[1:], side, precision))
-        return findings
+        return list(map(self._over_all_samples, findings))
+
+    def _over_all_samples(self, finding: Finding) -> Finding:
+        """Adds how a finding's regions failed after their first time, which may have been worse."""
+        later = (
+            replace(seen, nodes=first.nodes)
+            for first in finding.occurrences
+            for seen in self._seen.get(tuple(first.region), ())
+        )
+        return replace(finding, occurrences=worst_occurrences([*finding.occurrences, *later]))
 
 
 def _precision_finding(first: Finding, others: list[Suspect], side: Side, precision: Precision) -> Finding:
     places = [first.nodes, *(suspect.region.node_names for suspect in others)]
+    occurrences = (Occurrence.of(x.symptom, x.region.node_names, x.region.node_names) for x in others)
     remark = f"if that is intended, add declare={precision} to the backend, and the bounds will follow"
     return replace(
         first,
         nodes=list(dict.fromkeys(name for place in places for name in place)),
         places=places,
+        occurrences=[*first.occurrences, *occurrences],
         cause=f"the {side} computes float32 in {precision} without declaring it",
         remarks=[*first.remarks, remark],
     )

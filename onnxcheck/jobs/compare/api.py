@@ -11,6 +11,7 @@ from onnxcheck import defaults
 from onnxcheck.errors import InputError
 from onnxcheck.files import StrPath
 from onnxcheck.findings import Report
+from onnxcheck.jobs.baseline.option import using_baseline
 from onnxcheck.jobs.compare.export.source import is_module, open_module
 from onnxcheck.jobs.gates import Gates
 from onnxcheck.jobs.settings import Progress, Settings, listed
@@ -49,6 +50,8 @@ def compare(
     fail_fast: bool = False,
     timeout: float = defaults.TIMEOUT,
     custom_ops: Sequence[StrPath] = (),
+    baseline: StrPath | None = None,
+    write_baseline: StrPath | None = None,
     reproducers: StrPath | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -69,6 +72,8 @@ def compare(
         fail_fast=fail_fast,
         timeout=timeout,
         custom_ops=custom_ops,
+        baseline=baseline,
+        write_baseline=write_baseline,
         reproducers=reproducers,
         generate=generate,
         prompt=prompt,
@@ -78,7 +83,10 @@ def compare(
         progress=progress,
     )
     is_export = is_module(original)
-    with settings.workers(reference, candidate) as workers:
+    with (
+        using_baseline("compare", settings, max_error) as settle,
+        settings.workers(reference, candidate) as workers,
+    ):
         settings.tell("loading")
         module, inputs = open_module(original, inputs) if is_export else (None, inputs)
         settings = settings.with_default_search(search, inputs)
@@ -101,7 +109,9 @@ def compare(
             from onnxcheck.jobs.compare.export.job import ExportJob
 
             options = dims or {}, shapes or {}, seed, names or {}, listed(outputs), mask, max_error
-            return ExportJob(module, inputs, *options, Pair(*workers), settings).run(converted, started)
+            return ExportJob(module, inputs, *options, Pair(*workers), settings).run(
+                converted, started, settle
+            )
         before = load(original)
         infer(before.model)
         graph = before.model.graph
@@ -122,7 +132,7 @@ def compare(
             )
             report = report_on_invalid(before, label_of(converted), invalid, Pair(*workers), samples, started)
             add_witnesses(report, samples, settings, goal.as_options(graph))
-            return report
+            return settle(report, before)
         pinned_dims = {**signature.fixed_dims(), **(dims or {})}
         pinned_shapes = {**signature.fixed_shapes(), **(shapes or {})}
         if steps := planner.plan():
@@ -137,4 +147,5 @@ def compare(
         runner = CompareRunner(
             OnnxOriginal(before, workers[0]), after, signature, goal, Pair(*workers), settings, steps
         )
-        return runner.run(samples, InputSpace(before.model, pinned_dims, pinned_shapes, seed), started)
+        report = runner.run(samples, InputSpace(before.model, pinned_dims, pinned_shapes, seed), started)
+        return settle(report, before)

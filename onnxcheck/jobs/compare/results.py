@@ -10,7 +10,7 @@ from onnxcheck.align.alignment import Alignment, own_names
 from onnxcheck.align.changes import dropped
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
-from onnxcheck.findings import Finding, SiteResult, Symptom
+from onnxcheck.findings import Finding, Occurrence, SiteResult, Symptom, worst_occurrences
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.jobs.compare.sites import JudgedSite
@@ -48,6 +48,7 @@ class SiteResults:
         self._cleared: set[Place] = set()  # the sites that some sample has cleared of that
         self._costs: dict[Place, _Cost] = {}
         self._has_rejection = False
+        self._failures: dict[Place, list[Occurrence]] = {}  # of every sample, by their culprits
 
     def add_sample(self, alignment: Alignment, judged: Sequence[JudgedSite], sample: int) -> None:
         """Takes the judged sites of one sample."""
@@ -115,6 +116,20 @@ class SiteResults:
             *(x for place, x in self._provisional.items() if place not in settled),
         ]
 
+    def with_occurrences(self, finding: Finding) -> Finding:
+        """Adds how the sites at a finding's places failed, also those that were taken for the same fault."""
+        if finding.gate or finding.max_error is not None:
+            return finding
+        own = [x for x in finding.occurrences if x.nodes in finding.places]
+        of_sites = (
+            replace(each, nodes=place)
+            for place in filter(None, finding.places)
+            for culprits, seen in self._failures.items()
+            if set(culprits) <= set(place) or set(culprits) >= set(place)
+            for each in seen
+        )
+        return replace(finding, occurrences=worst_occurrences([*own, *of_sites]))
+
     def ranking(self) -> list[SiteResult]:
         """Returns the sites whose impact was measured, by falling impact."""
         costs = sorted(self._costs.items(), key=lambda item: (-item[1].impact, -item[1].error))
@@ -154,6 +169,10 @@ class SiteResults:
         self._ledger.record(names, judgement)
         if judgement.symptom:
             self._add_failure(alignment, judged, sample)
+        if symptom := judged.judgement.symptom:
+            culprits = self._culprits(alignment, judged)
+            seen = [*self._failures.get(tuple(culprits), ()), Occurrence.of(symptom, culprits, names)]
+            self._failures[tuple(culprits)] = worst_occurrences(seen)
 
     def _add_failure(self, alignment: Alignment, judged: JudgedSite, sample: int) -> None:
         culprits = self._culprits(alignment, judged)

@@ -132,8 +132,14 @@ class CompareRunner:
     def _must_stop(self) -> bool:
         return self._settings.fail_fast and self._results.has_findings()
 
+    def _judges_whole(self) -> bool:
+        """Tells whether the uncut model is judged. After a finding only a baseline needs that, to give a pass."""
+        return self._settings.has_baseline or not self._results.has_findings()
+
     def _compare_on(self, sample: Sample, number: int, search: CompareSearch) -> None:
         is_whole = self._is_run_whole(sample, number)
+        if not is_whole:
+            self._ledger.whole_runs += 1  # the loop's own
         if not is_whole and self._later and self._later.passes(sample, self._ledger, self._results.blamed()):
             search.saw(Trial(sample.feeds))
             return
@@ -169,14 +175,14 @@ class CompareRunner:
         if steps is None or not sample.step:
             return True
         is_limited = self._goal.max_error is not None and bool(self._settings.feedback)
-        return is_limited or (number == steps.stands_out() and not self._results.has_findings())
+        return is_limited or (number == steps.stands_out() and self._judges_whole())
 
     def _run_whole(
         self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int, ahead: RunAhead | None
     ) -> None:
         self._settings.tell("the whole model")
         stage = self._comparison.whole_models(aligned, judged)
-        result = stage.run(number, judge=not self._results.has_findings(), ahead=ahead)
+        result = stage.run(number, judge=self._judges_whole(), ahead=ahead)
         self._accuracy.add_sample(aligned, judged, result, number)
         for note in result.notes:
             self._ledger.note(note)
@@ -213,9 +219,8 @@ class CompareRunner:
                 self._ledger.note(Note(kind="remedy", message=caveat))
 
     def _report(self, samples: Sequence[Sample], started: float) -> Report:
-        report = model_report(
-            self._ledger, self._results.findings(), self._pair, samples, self._finished, started
-        )
+        findings = list(map(self._results.with_occurrences, self._results.findings()))
+        report = model_report(self._ledger, findings, self._pair, samples, self._finished, started)
         report.job = "compare"
         report.model, report.converted = self._original.label, self._converted.label
         report.sites, report.remedy = self._results.ranking(), self._remedy

@@ -103,13 +103,13 @@ class CompareSearch(SearchStage):
         """Returns the branches that never ran, and the differences that were not exercised."""
         return [*self._coverage.aims(), *self._unexercised.aims()]
 
-    def has_findings(self) -> bool:
+    def _has_faults(self) -> bool:
         """Tells whether a fault is known."""
         return bool(self._results.findings())
 
     def _conclude(self, search: Search) -> None:
         largest = {tensor: each.largest for tensor, each in self._narrowed.items()}
-        if not self.has_findings() and (found := search.overflow(largest)):
+        if not self._has_faults() and (found := search.overflow(largest)):
             trial, tensor = found
             self._left_range(self._narrowed[tensor].type_name, trial, self._narrowed[tensor].nodes)
 
@@ -140,7 +140,7 @@ class CompareSearch(SearchStage):
                 sample.judge_sites(gap, self._ledger.has_run)
                 if pairing and any(self._is_news(x, met) for x in sample.results.findings()):
                     continue
-                if not (sample.results.findings() or self.has_findings()):
+                if not (sample.results.findings() or self._has_faults()):
                     sample.judge_whole_models()
                 self._unexercised.add_sample(sample.aligned.alignment, sample.judged, met)
                 break
@@ -159,12 +159,13 @@ class CompareSearch(SearchStage):
 
     def _is_news(self, finding: Finding, met: Sequence[Aim]) -> bool:
         """Tells whether a finding is another fault than the known ones, which other values can move about."""
-        if not self.has_findings():
+        if not self._has_faults():
             return True
         aimed_at = {name for aim in met for name in aim.nodes}
         is_aimed_at = any(name in aimed_at or not self._ledger.has_run(name) for name in finding.nodes)
         opens_added_branch = any(aim.way and aim.side for aim in met)
-        return (is_aimed_at or opens_added_branch) and self._results.blamed().isdisjoint(finding.nodes)
+        is_wanted = is_aimed_at or opens_added_branch or self._settings.has_baseline
+        return is_wanted and self._results.blamed().isdisjoint(finding.nodes)
 
 
 def _largest_in(site: Site) -> float | None:

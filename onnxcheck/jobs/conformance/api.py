@@ -12,6 +12,7 @@ from onnxcheck.cases.catalogue import CaseSelection
 from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.files import StrPath, claiming
 from onnxcheck.findings import Report
+from onnxcheck.jobs.baseline.files import require_whole_run
 from onnxcheck.jobs.conformance import pool
 from onnxcheck.jobs.conformance.baseline import Baseline
 from onnxcheck.jobs.conformance.journal import Journal
@@ -49,8 +50,7 @@ def conformance(
     started = time.monotonic()
     if jobs is not None and (jobs < 1 or scheduler):
         raise InputError(f"--jobs {jobs}: must be 1 or more, and has no meaning with --scheduler")
-    if fail_fast and write_baseline is not None:
-        raise InputError("--write-baseline needs the whole sweep, which --fail-fast would cut short")
+    require_whole_run(write_baseline, "sweep", fail_fast=fail_fast)
     with claiming([write_baseline, resume]):
         settings = Settings(
             fail_fast=fail_fast,

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from onnxcheck.cases.catalogue import matcher
 from onnxcheck.errors import InputError
-from onnxcheck.files import StrPath, protect, staged
+from onnxcheck.files import StrPath
 from onnxcheck.findings import FAILURES, CaseResult, Note
+from onnxcheck.jobs.baseline import files
 from onnxcheck.report.words import printable
 
 FORMAT_VERSION = 1
@@ -38,13 +38,11 @@ class Baseline:
     @classmethod
     def read(cls, path: StrPath) -> "Baseline":
         """Reads a file. Raises `InputError` if it is no baseline."""
-        protect([path])
-        try:
-            lines = Path(path).read_text("utf-8-sig").splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise InputError(f"--baseline {path}: {getattr(error, 'strerror', 'it is not text')}") from error
+        lines = files.read_text(path).splitlines()
+        if any('"baseline_of"' in line.partition("#")[0] for line in lines):
+            raise files.refusal(path, "it is a baseline of check or compare, and not of conformance")
         if lines and lines[0].startswith(_HEADER) and lines[0].strip() != f"{_HEADER}{FORMAT_VERSION}":
-            raise InputError(f"--baseline {path}: its format is from a newer release of onnxcheck")
+            raise files.too_new(path)
         entries = []
         for number, line in enumerate(lines, 1):
             if text := line.partition("#")[0].strip():
@@ -90,13 +88,10 @@ class BaselineMatch:
 
     def notes(self) -> Iterator[Note]:
         """Yields a note for each kind of stale entry."""
-        for patterns, problem in ((self.fixed, "no longer fail"), (self.unknown, "name no case")):
-            if patterns:
-                yield Note(kind="stale", message=f"entries of the baseline {problem}", nodes=patterns)
+        yield from files.stale_notes(self.fixed, self.unknown, "case")
 
     def write(self, path: StrPath, results: Sequence[CaseResult], title: str) -> None:
         """Writes a baseline of the lines that still hold, and one for each new failure."""
         new = [f"{x.id} {x.status}" for x in results if x.status in FAILURES and x.id not in self.known]
         lines = [f"{_HEADER}{FORMAT_VERSION}", f"# {printable(title)}", *sorted([*self.kept, *new])]
-        with staged(path) as stage:
-            stage.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+        files.write_text(path, "".join(f"{line}\n" for line in lines))

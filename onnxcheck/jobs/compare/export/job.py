@@ -19,6 +19,7 @@ from onnxcheck.graph.infer import infer
 from onnxcheck.graph.load import Loaded, ModelSource, label_of, load
 from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import InputSource, Sample, gather_samples
+from onnxcheck.jobs.baseline.option import Settle
 from onnxcheck.jobs.compare.broken import of_invalid, report_with_only
 from onnxcheck.jobs.compare.export.inputs import InputPairer, Leaves
 from onnxcheck.jobs.compare.export.original import ModuleOriginal
@@ -53,14 +54,14 @@ class ExportJob:
     pair: Pair
     settings: Settings
 
-    def run(self, converted: ModelSource, started: float) -> Report:
-        """Returns the report."""
+    def run(self, converted: ModelSource, started: float, settle: Settle) -> Report:
+        """Returns the report, as `settle` leaves it."""
         try:
             file = load(converted)
             if file.mended:
                 raise file.mended
         except InvalidModel as invalid:
-            return self._on_invalid(label_of(converted), invalid, started)
+            return settle(self._on_invalid(label_of(converted), invalid, started), None)
         infer(file.model)
         self._require_known_names(file.model.graph)
         leaves, guessed = self._paired_inputs(file)
@@ -84,7 +85,7 @@ class ExportJob:
         space = ExampleSpace(
             model, self.dims, {**self.shapes, **(steps.pinned() if steps else {})}, self.seed, example
         )
-        return runner.run(samples, space, started)
+        return settle(runner.run(samples, space, started), original.loaded)
 
     def _as_sample(self, model: ir.Model, example: Mapping[str, Array]) -> Sample:
         [sample] = gather_samples(model, example, seed=self.seed)
