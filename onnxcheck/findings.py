@@ -75,6 +75,7 @@ class Occurrence(Struct, frozen=True, kw_only=True):
     kind: Kind
     wrong_side: Side
     relative_error: float | None = None  # the worst over the samples
+    searched: bool = False  # on samples of the search, which are kept apart from the job's own
 
     @classmethod
     def of(cls, symptom: Symptom, nodes: list[str], region: list[str]) -> "Occurrence":
@@ -83,10 +84,10 @@ class Occurrence(Struct, frozen=True, kw_only=True):
 
 
 def worst_occurrences(occurrences: Iterable[Occurrence]) -> list[Occurrence]:
-    """Returns one for each place, kind and wrong side, with all of their regions and their largest error."""
-    worst: dict[tuple[str, ...], Occurrence] = {}
+    """Returns one for each place, kind, wrong side and sort of sample, with their largest error."""
+    worst: dict[tuple[object, ...], Occurrence] = {}
     for each in occurrences:
-        key = each.kind, each.wrong_side, *each.nodes
+        key = each.kind, each.wrong_side, each.searched, *each.nodes
         first = worst.get(key, each)
         errors = (x.relative_error for x in (first, each) if x.relative_error is not None)
         region = list(dict.fromkeys(first.region + each.region))

@@ -600,7 +600,11 @@ REMEDY_MAX_REMOVALS = 16
 # Tuned: other inputs or weights must stay below it, and a further wrong digit above.
 BASELINE_ERROR_FACTOR = 3.0
 
-# The same for a missed --max-error or gate. Those figures cover whole outputs, and their user has asked for less.
+# Beside a known NaN, infinity or zero, the other elements may have this relative error and be no worse.
+# Derived: their error is rounding, which varies by machine, and this is about 100 roundings of float32.
+BASELINE_SPECIAL_MIN_ERROR = 1e-5
+
+# A known miss of --max-error or of a gate is worse from this factor on. Its user has asked for less already.
 # Tuned.
 BASELINE_LIMIT_FACTOR = 1.25
 

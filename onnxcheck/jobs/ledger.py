@@ -145,7 +145,9 @@ class Ledger:
         """Returns what would stand in the way of a pass if the findings were accepted."""
         graph = self._loaded.model.graph
         failed = {name for x in findings for name in x.nodes}
-        failed |= {name for x in findings for each in x.occurrences for name in each.region}
+        failed |= {
+            name for x in findings for each in x.occurrences if not each.searched for name in each.region
+        }
         makers = filter(None, (value.producer() for value in graph.outputs))
         has_real_output = any(node.name in self._proved or node.name in failed for node in makers)
 

@@ -203,9 +203,11 @@ def test_a_known_finding_does_not_excuse_what_it_kept_from_running(known, path):
 
 def test_a_crash_on_both_sides_is_no_pass_even_for_selected_nodes(path):
     crashing = "faulty:node=bad,fault=crash"
-    options = {"reference": crashing, "ops": ["MatMul"], "shrink_budget": 0}
-    check(layers("a", "bad", "c"), crashing, write_baseline=path, **options)
-    report = check(layers("a", "bad", "c"), crashing, baseline=path, **options)
+    body = "a = Neg(x)  bad = com.microsoft.SampleOp(a)  c = Neg(bad)  y = Abs(c)"  # it has no oracle
+    source = model("(float[4] x) => (float[4] y)", body, opsets='"": 20, "com.microsoft": 1')
+    options = {"reference": crashing, "ops": ["Neg", "SampleOp"], "shrink_budget": 0}
+    check(source, crashing, write_baseline=path, **options)
+    report = check(source, crashing, baseline=path, **options)
     assert statuses(report)["c"] == "unreached"
     assert (report.verdict, report.findings) == ("inconclusive", [])
 
@@ -274,7 +276,12 @@ def test_an_export_of_a_module(path):
         node.name = f"n{number}"
     assert onnxcheck.compare(module, export, search=False, baseline=path).verdict == "pass"
     report = onnxcheck.compare(module, export, baseline=path)
-    assert ([x.module for x in report.known], [x.module for x in report.findings]) == (["head"], ["limiter"])
+    assert report.verdict == "fail", "the missing limiter shows at the same node, on larger inputs"
+    assert "on inputs of the search" in report.findings[0].remarks[0]
+    onnxcheck.compare(module, export, write_baseline=path)
+    assert onnxcheck.compare(module, export, baseline=path).verdict == "pass"
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * 1.05, weight.name))
+    assert onnxcheck.compare(module, export, baseline=path).verdict == "fail"
 
 
 def test_positions_tell_twins_apart_in_any_order_and_in_subgraphs():

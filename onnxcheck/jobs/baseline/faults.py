@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxcheck.findings import Finding, Kind, Occurrence, Report, Side
+from msgspec.structs import replace
+
+from onnxcheck.findings import Finding, Kind, Occurrence, Report, Side, worst_occurrences
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
-from onnxcheck.jobs.baseline.entries import Entry, Place, Stage, backend_of
+from onnxcheck.jobs.baseline.entries import Entry, Place, backend_of
 from onnxcheck.jobs.baseline.positions import Positions, digest
 from onnxcheck.jobs.gates import loss_of
 from onnxcheck.report import words
@@ -57,7 +59,11 @@ class FaultLister:
 
     def _at(self, names: list[str], finding: Finding) -> Iterator[Fault]:
         seen = [each for each in finding.occurrences if each.nodes == names]
-        for each in seen or [Occurrence.of(finding, names, names)]:
+        occurrences = seen or [Occurrence.of(finding, names, names)]
+        search = self._report.search
+        if search and finding.sample >= self._report.samples - search.judged:
+            occurrences = worst_occurrences(replace(x, searched=True) for x in occurrences)
+        for each in occurrences:
             region = self._positions(each.region)
             # The nodes' own errors cover integers too, for which a symptom has none.
             own = (self._nodes[name].local_error for name in each.region if name in self._nodes)
@@ -70,15 +76,9 @@ class FaultLister:
                 nodes=" ".join(sorted(self._positions(names))),
                 region=digest(sorted(region)),
                 error=error,
-                stage=self._stage(finding, is_whole=is_whole),
+                stage="search" if each.searched else "whole model" if is_whole else "part",
             )
             yield Fault(self._entry(each.kind, each.wrong_side), place)
-
-    def _stage(self, finding: Finding, *, is_whole: bool) -> Stage:
-        search = self._report.search
-        if search and finding.sample >= self._report.samples - search.judged:
-            return "search"
-        return "whole model" if is_whole else "part"
 
     def _positions(self, names: list[str]) -> frozenset[str]:
         return self.positions.of(names) if self.positions else frozenset()

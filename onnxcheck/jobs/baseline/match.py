@@ -1,6 +1,8 @@
 """Matches the faults of a report with the entries of a baseline, and writes the baseline that follows.
 
-Each place of an entry accepts one fault at most, so a fault at a further place is always new.
+Each place of an entry accepts one fault at most, so a fault at a further place is always new. What the
+search shows at a place is a fault of its own, since its inputs are not typical: a large error there must neither
+go unseen, nor raise the limit for the job's own samples.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -32,7 +34,10 @@ class Known:
         if self.fault is None or self.place.error is None:
             return False
         factor = thresholds.BASELINE_LIMIT_FACTOR if self.entry.limit else thresholds.BASELINE_ERROR_FACTOR
-        return self.fault.place.error is None or self.fault.place.error > factor * self.place.error
+        floor = thresholds.BASELINE_SPECIAL_MIN_ERROR if self.entry.kind == "special" else 0
+        return self.fault.place.error is None or self.fault.place.error > max(
+            floor, factor * self.place.error
+        )
 
 
 class Match:
@@ -50,8 +55,12 @@ class Match:
         self.faults = [lister.of(finding) for finding in report.findings]
         #: The faults that the baseline has, even if they are worse now.
         self.paired: dict[Fault, Known] = {}
-        self._pair(_has_same_nodes)
-        self._pair(_is_shrunk_otherwise)
+        for is_same_place in (_has_same_nodes, _is_shrunk_otherwise):
+            self._pair(self._known, is_same_place, across_stages=False)
+        # Other inputs can move a fault between the job's samples and the search. Then it has the other's limit.
+        self._borrowed = [Known(x.entry, x.place) for x in self._known]
+        for is_same_place in (_has_same_nodes, _is_shrunk_otherwise):
+            self._pair(self._borrowed, is_same_place, across_stages=True)
 
     def notes(self) -> Iterator[Note]:
         """Yields a note for each kind of stale entry."""
@@ -66,7 +75,8 @@ class Match:
         entries = []
         for entry in self._entries:
             kept = (x for x in self._known if x.entry is entry and not self._staleness(x))
-            if places := list(map(_as_of_now, kept)):
+            worse = (x for x in self._borrowed if x.entry is entry and x.is_worse)
+            if places := list(map(_as_of_now, [*kept, *worse])):
                 entries.append(replace(entry, places=places))
         for faults in self.faults:
             new: dict[tuple[str, ...], Entry] = {}
@@ -76,9 +86,13 @@ class Match:
             entries += new.values()
         return entries
 
-    def _pair(self, is_same_place: Callable[[Place, Place], bool]) -> None:
+    def _pair(
+        self, places: Sequence[Known], is_same_place: Callable[[Place, Place], bool], *, across_stages: bool
+    ) -> None:
         for fault in (x for faults in self.faults for x in faults if x not in self.paired):
-            for known in (x for x in self._known if x.fault is None):
+            for known in (x for x in places if x.fault is None):
+                if across_stages == ((known.place.stage == "search") == (fault.place.stage == "search")):
+                    continue
                 if is_same_place(known.place, fault.place) and known.entry.symptom == fault.entry.symptom:
                     known.fault, self.paired[fault] = fault, known
                     break

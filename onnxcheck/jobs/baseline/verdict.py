@@ -44,6 +44,7 @@ def _news(faults: Sequence[Fault], match: Match) -> Iterator[str]:
     """Yields remarks on what the baseline does not accept of a finding."""
     paired = [match.paired[x] for x in faults if x in match.paired]
     new = [f"{x.entry.limit or x.entry.kind} in {x.place.where}" for x in faults if x not in match.paired]
+    new = list(dict.fromkeys(new))
     if new and match.has_entries:
         more = f"; and {len(new) - _SHOWN_PLACES} more" * (len(new) > _SHOWN_PLACES)
         yield f"not in the baseline: {'; '.join(new[:_SHOWN_PLACES])}{more}"
@@ -51,9 +52,11 @@ def _news(faults: Sequence[Fault], match: Match) -> Iterator[str]:
         assert known.fault
         now = known.fault.place
         size = "no longer finite" if now.error is None else f"now {now.error:.2g}"
+        size += " on inputs of the search" * (now.stage == "search")
         yield f"worse than in the baseline: the error in {now.where} was {known.place.error:.2g}, and is {size}"
     if paired:
-        yield f"the baseline has {count(len(paired), 'place')} of it: {_reasons(faults, match) or 'no reason given'}"
+        places = count(len({x.place.nodes for x in paired}), "place")
+        yield f"the baseline has {places} of it: {_reasons(faults, match) or 'no reason given'}"
 
 
 def _mark_nodes(report: Report, known: Sequence[Finding]) -> None:

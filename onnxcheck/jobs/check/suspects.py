@@ -53,6 +53,9 @@ class Suspects:
 
     def adopt(self, other: "Suspects", wanted: Container[Region]) -> None:
         """Takes those of another collection whose regions are wanted."""
+        for region in {x.region for x in other.all() if x.region in wanted}:
+            for seen in other._seen.get(tuple(region.node_names), ()):
+                self._saw(replace(seen, searched=True))
         for suspect in other._by_region.values():
             if suspect.region in wanted:
                 self.add(suspect)
@@ -69,9 +72,7 @@ class Suspects:
         lower_precision: Precision | None,
     ) -> None:
         """Takes a region that has just failed, and copies its inputs, which last only while it runs."""
-        names = region.node_names
-        seen = [*self._seen.get(tuple(names), ()), Occurrence.of(symptom, names, names)]
-        self._seen[tuple(names)] = worst_occurrences(seen)
+        self._saw(Occurrence.of(symptom, region.node_names, region.node_names))
         if lower_precision is None:
             if region not in self._by_region:
                 self.add(Suspect(region, self._store.copied(inputs), symptom, sample))
@@ -103,14 +104,18 @@ class Suspects:
             findings.append(_precision_finding(explain(alike[:1])[0], alike[1:], side, precision))
         return list(map(self._over_all_samples, findings))
 
+    def _saw(self, occurrence: Occurrence) -> None:
+        key = tuple(occurrence.region)
+        self._seen[key] = worst_occurrences([*self._seen.get(key, ()), occurrence])
+
     def _over_all_samples(self, finding: Finding) -> Finding:
         """Adds how a finding's regions failed after their first time, which may have been worse."""
-        later = (
-            replace(seen, nodes=first.nodes)
-            for first in finding.occurrences
-            for seen in self._seen.get(tuple(first.region), ())
-        )
-        return replace(finding, occurrences=worst_occurrences([*finding.occurrences, *later]))
+        occurrences = []
+        for first in finding.occurrences:
+            seen = [replace(x, nodes=first.nodes) for x in self._seen.get(tuple(first.region), ())]
+            is_searched = bool(seen) and all(x.searched for x in seen)
+            occurrences += [replace(first, searched=is_searched), *seen]
+        return replace(finding, occurrences=worst_occurrences(occurrences))
 
 
 def _precision_finding(first: Finding, others: list[Suspect], side: Side, precision: Precision) -> Finding:

@@ -87,6 +87,11 @@ class SiteResults:
         for finding in findings:
             self._findings["searched", finding.sample, finding.kind, *finding.nodes] = finding
 
+    def adopt_failures(self, other: "SiteResults") -> None:
+        """Takes how the sites of a searched sample failed, since one with a finding may be worse there."""
+        for failure in (x for seen in other._failures.values() for x in seen):
+            self._saw(replace(failure, searched=True))
+
     def add_rejection(self, finding: Finding) -> None:
         """Takes the finding for a sample that the converted model does not take. Only the first one counts."""
         self._ledger.leave_out(Gap("the inputs that the converted model does not take"))
@@ -125,8 +130,9 @@ class SiteResults:
             replace(each, nodes=place)
             for place in filter(None, finding.places)
             for culprits, seen in self._failures.items()
-            if set(culprits) <= set(place) or set(culprits) >= set(place)
+            if not set(culprits).isdisjoint(place)
             for each in seen
+            if each.searched or set(culprits) <= set(place) or set(culprits) >= set(place)
         )
         return replace(finding, occurrences=worst_occurrences([*own, *of_sites]))
 
@@ -170,9 +176,11 @@ class SiteResults:
         if judgement.symptom:
             self._add_failure(alignment, judged, sample)
         if symptom := judged.judgement.symptom:
-            culprits = self._culprits(alignment, judged)
-            seen = [*self._failures.get(tuple(culprits), ()), Occurrence.of(symptom, culprits, names)]
-            self._failures[tuple(culprits)] = worst_occurrences(seen)
+            self._saw(Occurrence.of(symptom, self._culprits(alignment, judged), names))
+
+    def _saw(self, failure: Occurrence) -> None:
+        key = tuple(failure.nodes)
+        self._failures[key] = worst_occurrences([*self._failures.get(key, ()), failure])
 
     def _add_failure(self, alignment: Alignment, judged: JudgedSite, sample: int) -> None:
         culprits = self._culprits(alignment, judged)

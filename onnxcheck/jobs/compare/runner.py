@@ -186,8 +186,11 @@ class CompareRunner:
         self._accuracy.add_sample(aligned, judged, result, number)
         for note in result.notes:
             self._ledger.note(note)
+        spoilt = {name for x in self._results.findings() if x.kind == "special" for name in x.nodes}
         for finding in result.findings:
-            self._results.add_finding(finding)
+            # A NaN in the outputs is no further fault if it comes from a site that has that finding.
+            if not (finding.kind == "special" and finding.nodes and spoilt.issuperset(finding.nodes)):
+                self._results.add_finding(finding)
         if result.gap:
             self._ledger.leave_out(result.gap)
         original = aligned.alignment.original

@@ -150,6 +150,7 @@ class CompareSearch(SearchStage):
         """Takes what a searched sample has shown, and returns whether that is a finding or a note."""
         findings = [x for x in sample.results.findings() if self._is_news(x, met)]
         self._results.adopt(findings)
+        self._results.adopt_failures(sample.results)
         self._ledger.adopt(sample.ledger)
         self._harmless |= sample.harmless
         if sample.out_of_range and not findings:
@@ -161,11 +162,12 @@ class CompareSearch(SearchStage):
         """Tells whether a finding is another fault than the known ones, which other values can move about."""
         if not self._has_faults():
             return True
+        if self._settings.has_baseline:  # the known ones may be accepted
+            return any(map(self._results.blamed().isdisjoint, finding.places))
         aimed_at = {name for aim in met for name in aim.nodes}
         is_aimed_at = any(name in aimed_at or not self._ledger.has_run(name) for name in finding.nodes)
         opens_added_branch = any(aim.way and aim.side for aim in met)
-        is_wanted = is_aimed_at or opens_added_branch or self._settings.has_baseline
-        return is_wanted and self._results.blamed().isdisjoint(finding.nodes)
+        return (is_aimed_at or opens_added_branch) and self._results.blamed().isdisjoint(finding.nodes)
 
 
 def _largest_in(site: Site) -> float | None:

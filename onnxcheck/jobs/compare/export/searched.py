@@ -38,10 +38,13 @@ class ExportSearch(CompareSearch):
         return {}
 
     def _adopt(self, sample: SearchedSample, trial: Trial, met: Sequence[Aim]) -> bool:
-        space, findings = self._coverage.space, sample.results.findings()
+        space, blamed = self._coverage.space, self._results.blamed()
+        findings = [x for x in sample.results.findings() if not (x.nodes and blamed.issuperset(x.nodes))]
         if findings and all(map(self._was_accepted, findings)):
             return False
-        if findings and isinstance(space, ExampleSpace) and space.hides_a_row(trial.feeds):
+        if sample.results.findings() and isinstance(space, ExampleSpace) and space.hides_a_row(trial.feeds):
+            if not findings:
+                return False
             where = module_name(findings[0].module or "")
             message = f"if a mask hides every token of a sequence, the file differs, first in {where}"
             self._ledger.note(Note(kind="masked", message=message), findings[0].places[0])
