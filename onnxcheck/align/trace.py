@@ -47,6 +47,11 @@ class Trace:
     carried: dict[ir.Node, list[ir.Value]] = field(default_factory=dict)  # by a loop's first iterations
     breakdown: Breakdown | None = None
 
+    @property
+    def has_detour(self) -> bool:
+        """Whether an If was sent against its own condition, so that the model run whole goes another way."""
+        return any(x.condition in self and bool(self[x.condition]) != x.then for x in self.branches.values())
+
     def __contains__(self, value: ir.Value) -> bool:
         return value in self.store
 

@@ -236,6 +236,19 @@ def test_a_known_site_does_not_hide_a_fault_of_the_whole_conversion(path):
     assert (report.verdict, len(report.known)) == ("fail", 1)
 
 
+def test_a_known_site_that_turns_a_branch_is_no_pass(path):
+    def branching(op):
+        body = f"""m = {op} <keepdims = 0> (x)  c = Greater(m, zero)
+            y = If(c) <then_branch = t () => (float[2] p) {{ p = Exp(x) }},
+                       else_branch = e () => (float[2] n) {{ n = Sin(x) }}>"""
+        return model("(float[2] x) => (float[2] y)", body, constants="float zero = {0}")
+
+    pair, inputs = (branching("ReduceMin"), branching("ReduceMax")), {"x": np.float32([-1, 2])}
+    assert len(compare(*pair, inputs=inputs, write_baseline=path).findings) == 1
+    report = compare(*pair, inputs=inputs, baseline=path)
+    assert (report.verdict, "another branch" in report.next_steps[0]) == ("inconclusive", True)
+
+
 def test_a_dropped_node_is_accepted_with_its_readers(path):
     signature, readers = "(float[8] x) => (float[8] a, float[8] b)", "a = Sin({0})  b = Exp({0})"
     original, converted = (

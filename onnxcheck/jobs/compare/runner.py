@@ -50,6 +50,11 @@ from onnxcheck.judge.verdict import INTERRUPTED, Gap
 from onnxcheck.search.space import InputSpace
 from onnxcheck.search.trial import Trial
 
+_TURNED_ASIDE = Gap(
+    "the whole model, which takes another branch than the original",
+    "a finding sends the converted model down another branch; no baseline makes up for that, so mend it",
+)
+
 
 class CompareRunner:
     """One `compare` of a converted model with its original."""
@@ -182,7 +187,11 @@ class CompareRunner:
     ) -> None:
         self._settings.tell("the whole model")
         stage = self._comparison.whole_models(aligned, judged)
-        result = stage.run(number, judge=self._judges_whole(), ahead=ahead)
+        judge = self._judges_whole()
+        if judge and self._results.has_findings() and aligned.alignment.converted.has_detour:
+            self._ledger.leave_out(_TURNED_ASIDE)
+            judge = False
+        result = stage.run(number, judge=judge, ahead=ahead)
         self._accuracy.add_sample(aligned, judged, result, number)
         for note in result.notes:
             self._ledger.note(note)
