@@ -578,6 +578,10 @@ TREE_TRIALS = 8
 # Tuned.
 TREE_TRIALS_OF_FIXED_SIZE = 2048
 
+# A wrong result in a batch is the batch's own if batch and lone region each repeat their result this many times.
+# Derived: a fault that shows at random then passes for that once in 500 times at most.
+BATCH_REPEATS = 4
+
 # --- Explaining a finding: localize/, jobs/
 
 # A fault is flaky unless it comes back in each of this many runs.
@@ -595,6 +599,18 @@ REMEDY_HEADROOM = 0.92
 # Once a remedy is found, this many of its sites are tried for removal.
 # Tuned.
 REMEDY_MAX_REMOVALS = 16
+
+# A known fault is worse once its relative error is this many times that in the baseline.
+# Tuned: other inputs or weights must stay below it, and a further wrong digit above.
+BASELINE_ERROR_FACTOR = 3.0
+
+# Beside a known NaN, infinity or zero, the other elements may have this relative error and be no worse.
+# Derived: their error is rounding, which varies by machine, and this is about 100 roundings of float32.
+BASELINE_SPECIAL_MIN_ERROR = 1e-5
+
+# A known miss of --max-error or of a gate is worse from this factor on. Its user has asked for less already.
+# Tuned.
+BASELINE_LIMIT_FACTOR = 1.25
 
 # The condition of a group of failing cases has at most this many traits.
 # Tuned.

@@ -83,6 +83,8 @@ def _declared(value: ir.Value, data: Value) -> Hashable:
 
 def _shares(batch: Batch, result: Outputs) -> Shares:
     """Divides the results. A runtime renames the nodes that it fuses, and those belong to no region."""
+    if len(batch.regions) == 1:
+        return [result]
     values = batch.split(result.values)
     if result.on_device is None and not result.elsewhere:
         return [Outputs(own, after=result.after) for own in values]

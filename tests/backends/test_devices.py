@@ -69,7 +69,9 @@ def test_a_reproducer_whose_provider_does_not_start_does_not_say_that_the_fault_
 
 
 def test_few_sessions_stay_on_a_gpu_and_a_full_one_is_no_finding(gpu):
-    long = model("(float[4] t0) => (float[4] t20)", " ".join(f"t{i + 1} = Cos (t{i})" for i in range(20)))
+    body = " ".join(f"t{i + 1} = Cos (t{i})" for i in range(20))
+    # The sequence keeps the regions out of batches.
+    long = model("(float[4] t0) => (seq(float[4]) y)", f"{body} y = SequenceConstruct (t20)")
     assert gpu(long, "cuda").verdict == "pass"
     assert 4 < max(session["alive"] for session in gpu.sessions()) <= 9
     report = gpu(long, "cuda", "small-memory")

@@ -72,6 +72,13 @@ def test_a_fault_in_a_batch_is_traced_to_its_region(fault, kind):
 def test_a_fault_that_only_a_batch_has_is_not_the_models(fault):
     report = onnxcheck.check(row(30), X, candidate=f"faulty:node=t17,fault={fault},inputs=2")
     assert report.verdict == "pass" and set(statuses(report).values()) == {"pass"}
+    assert [note.kind for note in report.notes] == ([] if fault == "scale" else ["flaky"])
+
+
+@pytest.mark.parametrize("period", [3, 4, 7])
+def test_a_fault_that_comes_and_goes_is_not_taken_for_the_batchs(period):
+    report = onnxcheck.check(row(30), X, candidate=f"faulty:node=t17,every={period}")
+    assert [x.nodes for x in report.findings] == [["t17"]]
 
 
 def test_a_backend_that_damages_the_first_output_of_any_model_is_found_out_in_the_right_region():

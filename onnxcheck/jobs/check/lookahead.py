@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.batches import Shares, start_batch, weight_of
+from onnxcheck.backends.batches import Shares, can_be_linked, start_batch, weight_of
 from onnxcheck.backends.outcome import Failure, Outcome
 from onnxcheck.backends.pair import Observation, Pair
 from onnxcheck.graph.batch import Batch
@@ -50,6 +50,8 @@ class Lookahead:
         self._axes = axis_sizes(plan.model.graph, shapes)
         self._coming: Iterator[Foreseen | None] = iter(())
         self._is_off = False
+        #: The batches on which the candidate has failed.
+        self.failed: list[tuple[Batch, Failure]] = []
 
     def take(self, step: Step, inputs: Mapping[str, Value]) -> Foreseen | None:
         """Returns what is known of the next checked step, or None if it has to run alone."""
@@ -109,32 +111,31 @@ class Lookahead:
     def _start(self, group: Sequence[Expected]) -> Iterator[Foreseen | None]:
         """Starts a batch on the candidate, and returns what yields its regions."""
         batch, inputs = Batch([each.region for each in group]), [each.inputs for each in group]
-        start = partial(start_batch, self._pair.candidate, batch, inputs, keep=self._keep)
-        return self._results(group, start(), start)
+        return self._results(group, batch, start_batch(self._pair.candidate, batch, inputs, keep=self._keep))
 
     def _results(
-        self,
-        group: Sequence[Expected],
-        wait: Callable[[], Shares | Failure],
-        start: Callable[[], Callable[[], Shares | Failure]],
+        self, group: Sequence[Expected], batch: Batch, wait: Callable[[], Shares | Failure]
     ) -> Iterator[Foreseen | None]:
         def again(position: int) -> Outcome | None:
-            shares = start()()
+            shares = start_batch(self._pair.candidate, batch, [each.inputs for each in group], keep=False)()
             return shares if isinstance(shares, Failure) else shares[position]
 
-        shares = wait()
-        if isinstance(shares, Failure):
-            self._heed(shares)
-            shares = [None] * len(group)
-        for position, (each, actual) in enumerate(zip(group, shares, strict=True)):
+        for position, (each, actual) in enumerate(zip(group, self._outcomes(batch, wait()), strict=True)):
             if actual is None:
                 yield None
             else:
-                yield Foreseen(
-                    Observation(each.region, each.inputs, each.outputs, actual),
-                    partial(again, position),
-                    self._give_up,
-                )
+                seen = Observation(each.region, each.inputs, each.outputs, actual)
+                yield Foreseen(seen, partial(again, position), self._give_up)
+
+    def _outcomes(self, batch: Batch, shares: Shares | Failure) -> Sequence[Outcome | None]:
+        if not isinstance(shares, Failure):
+            return shares
+        [first, *others] = batch.regions
+        if not others and not (self._pair.candidate.takes_links and can_be_linked(first)):
+            return [shares]  # it has run alone
+        self.failed.append((batch, shares))
+        self._heed(shares)
+        return [None] * len(batch.regions)
 
     def _heed(self, failure: Failure | None) -> None:
         """Gives up after a timeout, since each further hang would be waited for twice."""

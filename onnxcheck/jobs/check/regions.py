@@ -8,13 +8,16 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.once import operand_arrays, run_once
 from onnxcheck.backends.outcome import Failure, Outcome, Outputs
-from onnxcheck.backends.pair import Observation, Pair
+from onnxcheck.backends.pair import Observation, Pair, run_region
 from onnxcheck.custom_ops.parallel_check import mismatches
 from onnxcheck.custom_ops.registry import DOMAIN
 from onnxcheck.errors import InputError
+from onnxcheck.findings import Note
+from onnxcheck.graph.batch import Batch
 from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region, as_declared, attribute_values, name_of
 from onnxcheck.jobs.check.host import Host
@@ -76,7 +79,19 @@ class RegionChecker:
             return values
 
         self._check_feeds(run, host.plan.model)
-        return host.run(run.sample.feeds, visit, self.pair.interrupt, preview)
+        outputs = host.run(run.sample.feeds, visit, self.pair.interrupt, preview)
+        if ahead and ahead.failed:
+            self._note_failed_batches(run, ahead.failed)
+        return outputs
+
+    def _note_failed_batches(self, run: SampleRun, batches: Iterable[tuple[Batch, Failure]]) -> None:
+        """Mentions those whose regions have all run alone without a fault."""
+        sound = {step.region for step, differences in run.differences.items() if differences}
+        for batch, failure in batches:
+            if failure.kind != "unsupported" and sound.issuperset(batch.regions):
+                message = f"the candidate runs these nodes apart, but failed on them side by side: {failure.message}"
+                names = (name for region in batch.regions for name in region.node_names)
+                self.ledger.note(Note(kind="flaky", message=message), names)
 
     def _check_feeds(self, run: SampleRun, model: ir.Model) -> None:
         """Checks the map nodes that read the model's own inputs."""
@@ -108,7 +123,7 @@ class RegionChecker:
         """Checks the step's region, or one node of it."""
         seen = foreseen.seen if foreseen else self.pair.observe(region, inputs, keep=True)
         judgement = judge_region(seen, self.policy)
-        if foreseen and judgement.status != "pass":
+        if foreseen and judgement.status != "pass" and not seen.failed:
             seen, judgement = self._confirmed(foreseen, judgement)
         if (
             len(region.nodes) > 1
@@ -144,16 +159,17 @@ class RegionChecker:
         """
         seen = foreseen.seen
         alone = self.pair.observe(seen.region, seen.inputs, keep=True)
-        if _are_equal(alone.expected, seen.expected) and _are_equal(alone.actual, seen.actual):
+        is_same = _are_equal(alone.actual, seen.actual)
+        if is_same and _are_equal(alone.expected, seen.expected):
             return seen, judgement
         second = judge_region(alone, self.policy)
-        is_candidates = judgement.symptom and not _are_equal(alone.actual, seen.actual)
-        if second.status == "pass" and is_candidates and not _are_equal(foreseen.again(), seen.actual):
-            return seen, judgement
-        if (
-            second.status == "pass" and is_candidates
-        ):  # on this backend, a batch does not stand for its regions
-            foreseen.give_up()
+        if is_same or second.status != "pass" or not judgement.symptom:
+            return alone, second
+        for _ in range(thresholds.BATCH_REPEATS):
+            [again] = run_region([self.pair.candidate], seen.region, seen.inputs)
+            if not (_are_equal(again, alone.actual) and _are_equal(foreseen.again(), seen.actual)):
+                return seen, judgement
+        foreseen.give_up()  # on this backend, a batch does not stand for its regions
         return alone, second
 
     def _race_in(self, seen: Observation) -> Judgement | None:

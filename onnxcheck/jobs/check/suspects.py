@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from onnxcheck.backends.base import Value
-from onnxcheck.findings import Finding, Side, Symptom
+from onnxcheck.findings import Finding, Occurrence, Side, Symptom, worst_occurrences
 from onnxcheck.graph.region import Region
 from onnxcheck.localize.suspect import Suspect
 from onnxcheck.numerics.precision import Precision
@@ -43,6 +43,7 @@ class Suspects:
         # Those that a lower precision would explain, by the wrong side and that precision.
         self._imprecise: dict[tuple[Side, Precision], dict[Region, Suspect]] = {}
         self._store = InputStore()
+        self._seen: dict[tuple[str, ...], list[Occurrence]] = {}  # on every sample, by the region's nodes
 
     def __bool__(self) -> bool:
         return bool(self._by_region or self._imprecise)
@@ -57,6 +58,9 @@ class Suspects:
 
     def adopt(self, other: Suspects, wanted: Container[Region]) -> None:
         """Takes those of another collection whose regions are wanted."""
+        for region in {x.region for x in other.all() if x.region in wanted}:
+            for seen in other._seen.get(tuple(region.node_names), ()):
+                self._saw(replace(seen, searched=True))
         for suspect in other._by_region.values():
             if suspect.region in wanted:
                 self.add(suspect)
@@ -73,6 +77,7 @@ class Suspects:
         lower_precision: Precision | None,
     ) -> None:
         """Takes a region that has just failed, and copies its inputs, which last only while it runs."""
+        self._saw(Occurrence.of(symptom, region.node_names, region.node_names))
         if lower_precision is None:
             if region not in self._by_region:
                 self.add(Suspect(region, self._store.copied(inputs), symptom, sample))
@@ -102,16 +107,31 @@ class Suspects:
         )
         for (side, precision), alike in widespread.items():
             findings.append(_precision_finding(explain(alike[:1])[0], alike[1:], side, precision))
-        return findings
+        return list(map(self._over_all_samples, findings))
+
+    def _saw(self, occurrence: Occurrence) -> None:
+        key = tuple(occurrence.region)
+        self._seen[key] = worst_occurrences([*self._seen.get(key, ()), occurrence])
+
+    def _over_all_samples(self, finding: Finding) -> Finding:
+        """Adds how a finding's regions failed after their first time, which may have been worse."""
+        occurrences = []
+        for first in finding.occurrences:
+            seen = [replace(x, nodes=first.nodes) for x in self._seen.get(tuple(first.region), ())]
+            is_searched = bool(seen) and all(x.searched for x in seen)
+            occurrences += [replace(first, searched=is_searched), *seen]
+        return replace(finding, occurrences=worst_occurrences(occurrences))
 
 
 def _precision_finding(first: Finding, others: list[Suspect], side: Side, precision: Precision) -> Finding:
     places = [first.nodes, *(suspect.region.node_names for suspect in others)]
+    occurrences = (Occurrence.of(x.symptom, x.region.node_names, x.region.node_names) for x in others)
     remark = f"if that is intended, add declare={precision} to the backend, and the bounds will follow"
     return replace(
         first,
         nodes=list(dict.fromkeys(name for place in places for name in place)),
         places=places,
+        occurrences=[*first.occurrences, *occurrences],
         cause=f"the {side} computes float32 in {precision} without declaring it",
         remarks=[*first.remarks, remark],
     )

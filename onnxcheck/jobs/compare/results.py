@@ -10,7 +10,7 @@ from onnxcheck.align.alignment import Alignment, own_names
 from onnxcheck.align.changes import dropped
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import types_in
-from onnxcheck.findings import Finding, SiteResult, Symptom
+from onnxcheck.findings import Finding, Occurrence, SiteResult, Symptom, worst_occurrences
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.jobs.compare.sites import JudgedSite
@@ -48,6 +48,7 @@ class SiteResults:
         self._cleared: set[Place] = set()  # the sites that some sample has cleared of that
         self._costs: dict[Place, _Cost] = {}
         self._has_rejection = False
+        self._failures: dict[Place, list[Occurrence]] = {}  # of every sample, by their culprits
 
     def add_sample(self, alignment: Alignment, judged: Sequence[JudgedSite], sample: int) -> None:
         """Takes the judged sites of one sample."""
@@ -86,6 +87,11 @@ class SiteResults:
         for finding in findings:
             self._findings["searched", finding.sample, finding.kind, *finding.nodes] = finding
 
+    def adopt_failures(self, other: "SiteResults") -> None:
+        """Takes how the sites of a searched sample failed, since one with a finding may be worse there."""
+        for failure in (x for seen in other._failures.values() for x in seen):
+            self._saw(replace(failure, searched=True))
+
     def add_rejection(self, finding: Finding) -> None:
         """Takes the finding for a sample that the converted model does not take. Only the first one counts."""
         self._ledger.leave_out(Gap("the inputs that the converted model does not take"))
@@ -114,6 +120,21 @@ class SiteResults:
             *self._findings.values(),
             *(x for place, x in self._provisional.items() if place not in settled),
         ]
+
+    def with_occurrences(self, finding: Finding) -> Finding:
+        """Adds how the sites at a finding's places failed, also those that were taken for the same fault."""
+        if finding.gate or finding.max_error is not None:
+            return finding
+        own = [x for x in finding.occurrences if x.nodes in finding.places]
+        of_sites = (
+            replace(each, nodes=place)
+            for place in filter(None, finding.places)
+            for culprits, seen in self._failures.items()
+            if not set(culprits).isdisjoint(place)
+            for each in seen
+            if each.searched or set(culprits) <= set(place) or set(culprits) >= set(place)
+        )
+        return replace(finding, occurrences=worst_occurrences([*own, *of_sites]))
 
     def ranking(self) -> list[SiteResult]:
         """Returns the sites whose impact was measured, by falling impact."""
@@ -154,6 +175,12 @@ class SiteResults:
         self._ledger.record(names, judgement)
         if judgement.symptom:
             self._add_failure(alignment, judged, sample)
+        if symptom := judged.judgement.symptom:
+            self._saw(Occurrence.of(symptom, self._culprits(alignment, judged), names))
+
+    def _saw(self, failure: Occurrence) -> None:
+        key = tuple(failure.nodes)
+        self._failures[key] = worst_occurrences([*self._failures.get(key, ()), failure])
 
     def _add_failure(self, alignment: Alignment, judged: JudgedSite, sample: int) -> None:
         culprits = self._culprits(alignment, judged)
