@@ -131,6 +131,7 @@ def large(tmp_path):
         proto.graph.initializer.append(
             numpy_helper.from_array(rng.standard_normal((rows, 640), np.float32) / 25, name)
         )
+    proto.doc_string = "odd"
     onnx.save(proto, path := tmp_path / "large.onnx")
     return path
 
