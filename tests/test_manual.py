@@ -4,11 +4,12 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
 import pytest
-from helpers import ROOT, cli, live_case
+from helpers import ROOT, cli, live_case, unavailable
 
 from onnxcheck.findings import CaseStatus, Status
 
@@ -34,13 +35,16 @@ def test_the_examples_run(page, tmp_path):
     commands = [[sys.executable, "-c", code] for code in blocks(page, "python")]
     for script in blocks(page, "sh"):
         commands += [["sh", "-c", line] for line in script.replace("\\\n", "").splitlines()]
-    for command in commands:
+    without_torch = [x for x in commands if not re.search(r"import torch|\.py:build", x[-1])]
+    for command in commands if find_spec("torch") else without_torch:
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
         )
         wanted = int(command[-1].endswith("# exits with 1"))
         assert done.returncode == wanted, f"{command[-1]}\n{done.stdout}\n{done.stderr}"
         assert "Traceback" not in done.stderr
+    if commands != without_torch and not find_spec("torch"):
+        unavailable("some examples need the extra `torch`")
 
 
 def test_the_finding_in_the_readme_is_what_its_command_prints():

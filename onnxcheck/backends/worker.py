@@ -137,6 +137,11 @@ class Worker:
         return self._info["compiles"]
 
     @property
+    def runs_node_by_node(self) -> bool:
+        """Whether it is known to compute each node alone, but for what `graph.batch.may_be_merged` names."""
+        return self.is_ort and self.spec.name == "cpu" and self.spec.get("opt") == "none"
+
+    @property
     def takes_links(self) -> bool:
         """Whether it can be given a `Linked` program."""
         return self.is_ort and self._connection.is_direct and not self.compiles

@@ -12,6 +12,8 @@ from onnx_ir import serde
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import declare, empty_model, fitting_shape, with_constants
 
+_WIDENED = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
 
 class Batch:
     """Regions without subgraphs, side by side. They share no tensor, so an optimiser treats each as if alone.
@@ -82,6 +84,18 @@ class Chain:
             writer.add_output(value, name_of(value))
         constants = {name_of(x): x for region in self.regions for x in region.constants}
         return with_constants(writer.model, constants.items(), folder)
+
+
+def may_be_merged(node: ir.Node) -> bool:
+    """Tells whether ONNX Runtime may reach past a node's input even with its optimiser off and all tensors shown.
+
+    It computes 16-bit floats in float32 without rounding between two nodes, and it joins a Cast to the one before.
+    """
+    for value in filter(None, node.inputs):
+        maker = value.producer()
+        if maker and (value.dtype in _WIDENED or maker.op_type == node.op_type == "Cast"):
+            return True
+    return False
 
 
 class _Names:

@@ -2,14 +2,16 @@
 
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
 from msgspec.structs import replace
 
 from onnxcheck.backends.messages import is_about_an_unknown_op
 from onnxcheck.backends.pair import Pair
+from onnxcheck.backends.static_shapes import with_open_sizes
 from onnxcheck.findings import Finding, Note, OutputError, Report
+from onnxcheck.graph.load import Loaded
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.numerics.distance import finite_or_none
@@ -36,6 +38,23 @@ def model_report(
         versions=versions(pair),
         seconds=seconds_since(started),
     )
+
+
+def notes_on_backends(pair: Pair, loaded: Loaded) -> Iterator[Note]:
+    """Yields what a reader has to know of how each side runs a model."""
+    for side, worker in (("reference", pair.reference), ("candidate", pair.candidate)):
+        if worker.caveat:
+            yield Note(kind="backend", message=worker.caveat)
+        if worker.needs_static_shapes and (open_inputs := with_open_sizes(loaded.model)):
+            message = (
+                f"the {side} was given the sizes of each sample as static shapes; to deploy the model like that, "
+                f"fix the sizes of {', '.join(open_inputs)}"
+            )
+            yield Note(kind="backend", message=message)
+        was_asked_for = worker.precision in str(worker.spec).lower()
+        if worker.precision != "f32" and not was_asked_for:
+            message = f"the {side} computes float32 in {worker.precision} here, and the bounds follow that"
+            yield Note(kind="precision", message=message)
 
 
 def _is_overtaken(note: Note, findings: Sequence[Finding]) -> bool:

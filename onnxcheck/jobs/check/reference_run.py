@@ -11,7 +11,7 @@ from onnxcheck.backends.base import Value
 from onnxcheck.backends.batches import start_chain, weight_of
 from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.worker import Worker
-from onnxcheck.graph.batch import Chain
+from onnxcheck.graph.batch import Chain, may_be_merged
 from onnxcheck.graph.plan import Plan
 from onnxcheck.graph.region import Region, as_declared, name_of
 
@@ -21,8 +21,6 @@ TENSOR_BYTES, WEIGHT_BYTES, NODES = 8 << 20, 32 << 20, 500
 #: Nothing else runs beside a region whose tensors take this much.
 CROWDING_BYTES = 32 << 20
 _UNKNOWN_SIZES = 4  # in one chain, since each of them may be large
-# ONNX Runtime computes these in float32 and does not round between two nodes, even at an output.
-_WIDENED = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 class Expected(NamedTuple):
@@ -55,7 +53,6 @@ class ReferenceRun:
         self._last_readers = plan.last_readers
         self._upcoming = next(regions, None)
         self._largest = 0  # of the results so far, in bytes
-        self._chains = worker.is_ort and worker.spec.name == "cpu" and worker.spec.get("opt") == "none"
         self.failed: Sequence[Region] = ()
         self.failure: Failure | None = None
 
@@ -100,7 +97,7 @@ class ReferenceRun:
         return chain
 
     def _may_follow(self, region: Region) -> bool:
-        return self._chains and not any(value.dtype in _WIDENED for value in region.inputs)
+        return self._worker.runs_node_by_node and not any(map(may_be_merged, region.nodes))
 
     def _size_of(self, region: Region) -> int | None:
         """Returns the bytes of a region's results, if their shapes are known before it runs."""

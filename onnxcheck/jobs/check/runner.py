@@ -17,7 +17,6 @@ from pathlib import Path
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Outcome
 from onnxcheck.backends.pair import Pair
-from onnxcheck.backends.static_shapes import with_open_sizes
 from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.findings import Finding, Note, Report
 from onnxcheck.graph.load import Loaded
@@ -37,7 +36,7 @@ from onnxcheck.jobs.check.suspects import Suspects
 from onnxcheck.jobs.check.whole_model import WholeModelResult, WholeModelStage, start_ahead
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
-from onnxcheck.jobs.results import advice, model_report
+from onnxcheck.jobs.results import advice, model_report, notes_on_backends
 from onnxcheck.jobs.scoreboard import Scoreboard
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.steps.plan import StepPlan
@@ -205,21 +204,8 @@ class CheckRunner:
         if reference.spec == candidate.spec:
             message = "both sides are the same backend, so they share every fault; try --reference oracle"
             self._ledger.note(Note(kind="backend", message=message))
-        for side, worker in (("reference", reference), ("candidate", candidate)):
-            if worker.caveat:
-                self._ledger.note(Note(kind="backend", message=worker.caveat))
-            if worker.needs_static_shapes and (open_inputs := with_open_sizes(self._loaded.model)):
-                message = (
-                    f"the {side} was given the sizes of each sample as static shapes; to deploy the model like that, "
-                    f"fix the sizes of {', '.join(open_inputs)}"
-                )
-                self._ledger.note(Note(kind="backend", message=message))
-            was_asked_for = worker.precision in str(worker.spec).lower()
-            if worker.precision != "f32" and not was_asked_for:
-                message = (
-                    f"the {side} computes float32 in {worker.precision} here, and the bounds follow that"
-                )
-                self._ledger.note(Note(kind="precision", message=message))
+        for note in notes_on_backends(self._pair, self._loaded):
+            self._ledger.note(note)
 
     def _report(self, findings: list[Finding], samples: Sequence[Sample], ran: int, started: float) -> Report:
         for note in self._non_finite.notes():

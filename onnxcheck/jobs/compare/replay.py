@@ -13,6 +13,7 @@ from onnxcheck.align.sameness import runs_once
 from onnxcheck.align.trace import Trace
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
+from onnxcheck.graph.batch import may_be_merged
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.spread import Noise
 from onnxcheck.judge.whole_model import ReplaySide
@@ -27,6 +28,8 @@ class Replayer:
     def __call__(self, side: ReplaySide, noise: Noise | None) -> dict[str, Value] | None:
         """Returns the model's outputs by name, or None if the run does not get through."""
         trace, graph = self.trace, self.trace.graph
+        if noise is None and self._is_recorded:
+            return {name: trace[value] for name, value in trace.outputs.items()}
         nodes = [node for node in graph.nodes if node not in graph.loops]
         uses = Counter(
             [*trace.outputs.values(), *(value for node in nodes for value in graph.variables(node))]
@@ -42,6 +45,13 @@ class Replayer:
                 if not uses[value]:
                     del values[value]
         return {name: values[value] for name, value in trace.outputs.items()}
+
+    @property
+    def _is_recorded(self) -> bool:
+        """Whether the trace, which ran in segments, already has what a replay would give."""
+        trace = self.trace
+        is_exact = trace.runner.worker.runs_node_by_node and not any(map(may_be_merged, trace.graph.nodes))
+        return is_exact and all(value in trace for value in trace.outputs.values())
 
     def _run(self, node: ir.Node, values: dict[ir.Value, Value], noise: Noise | None) -> list[Value] | None:
         trace, outputs = self.trace, results(node)

@@ -40,7 +40,7 @@ from onnxcheck.jobs.compare.searched import CompareSearch
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
-from onnxcheck.jobs.results import model_report
+from onnxcheck.jobs.results import model_report, notes_on_backends
 from onnxcheck.jobs.scoreboard import Scoreboard
 from onnxcheck.jobs.settings import Settings
 from onnxcheck.jobs.steps.plan import StepPlan
@@ -210,7 +210,7 @@ class CompareRunner:
             self._budget.add_sample(aligned, judged, max(result.errors.values()), feeds)
 
     def _check_signature(self) -> None:
-        for note in interface_notes(self._signature):
+        for note in (*notes_on_backends(self._pair, self._converted), *interface_notes(self._signature)):
             self._ledger.note(note)
         if lacking := lacking_outputs(self._signature, self._goal.outputs):
             self._results.add_finding(lacking)
