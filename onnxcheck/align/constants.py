@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck import thresholds
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.views import grid_of
 from onnxcheck.graph.region import Region, attribute_values
@@ -347,3 +348,10 @@ def _is_stored(value: ir.Value | None) -> bool:
 def _array(value: ir.Value | None) -> Array:
     """Returns a constant's data. An input that is left out is a zero point of 0."""
     return np.zeros((), np.uint8) if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def rounding_in(dtype: np.dtype[Any], right: Array) -> Array:
+    """Returns how far a converter can take each number as it rounds to a float type."""
+    held = format_of(dtype)
+    # Converters keep a small number from becoming zero, by raising it to one or two of the smallest steps.
+    return np.asarray(thresholds.CONSTANT_MAX_UNITS * held.unit * (np.abs(right) + 2 * held.smallest_normal))

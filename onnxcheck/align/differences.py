@@ -23,6 +23,7 @@ import onnx_ir as ir
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site, own_names
 from onnxcheck.align.changes import changes, settings_changed
+from onnxcheck.align.constants import rounding_in
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import CONVERTERS
 from onnxcheck.align.trace import Trace
@@ -30,7 +31,7 @@ from onnxcheck.graph.meaning import op_of
 from onnxcheck.graph.region import Region, name_of, subgraphs
 from onnxcheck.numerics.distance import identical
 from onnxcheck.numerics.dtypes import Array, is_float_tensor
-from onnxcheck.numerics.precision import format_of, unit_roundoff
+from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.search.conditions import Altered, Condition, Within
 from onnxcheck.search.edges import Edge, edges_of
 from onnxcheck.search.flow import value_sources
@@ -244,9 +245,8 @@ def _beyond_rounding(was: Array, now: Array) -> Array:
     """Marks the elements of a constant that have changed by more than its new type explains."""
     changed: Array = was.astype(now.dtype) != now
     if is_float_tensor(now) and now.dtype != was.dtype:
-        held, right = format_of(now.dtype), was[changed].astype(np.float64)
-        allowed = thresholds.CONSTANT_MAX_UNITS * held.unit * (np.abs(right) + 2 * held.smallest_normal)
-        changed[changed] = np.abs(now[changed].astype(np.float64) - right) > allowed
+        right = was[changed].astype(np.float64)
+        changed[changed] = np.abs(now[changed].astype(np.float64) - right) > rounding_in(now.dtype, right)
     return changed
 
 

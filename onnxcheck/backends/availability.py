@@ -9,6 +9,7 @@ from onnxcheck.backends.connection import Unavailable
 from onnxcheck.backends.serve import BUILT_IN, ENTRY_POINT_GROUP
 from onnxcheck.backends.spec import Spec
 from onnxcheck.backends.worker import Worker
+from onnxcheck.errors import InputError
 
 _WELL_KNOWN = ("webgpu", "cuda", "tensorrt", "openvino", "coreml", "dml", "qnn")
 
@@ -21,7 +22,10 @@ class Availability(Struct, frozen=True):
 
 def list_backends() -> list[Availability]:
     """Starts each backend in a worker, since being installed does not mean that it works."""
-    import onnxruntime
+    try:
+        import onnxruntime
+    except ModuleNotFoundError:
+        raise InputError("ONNX Runtime is not installed: pip install onnxruntime") from None
 
     from onnxcheck.backends import ort_plugins
 

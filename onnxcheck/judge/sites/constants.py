@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcheck import thresholds
-from onnxcheck.align.constants import Coded, Constant
+from onnxcheck.align.constants import Coded, Constant, rounding_in
 from onnxcheck.align.node_changes import describe_difference, gain
 from onnxcheck.judge.sites.weights import fault_of_codes, rescaled, steps_of
 from onnxcheck.numerics.distance import distance, l2
@@ -139,9 +139,7 @@ def _rounding(constant: Constant, right: Array) -> Array:
     """Returns how far rounding can take each number: to either of its neighbours in the constant's type."""
     if isinstance(constant, Coded):
         return np.asarray(steps_of(constant) + _rounding(Constant(constant.value, constant.scale), right))
-    held = format_of(constant.stored.dtype)
-    # Converters keep a small number from becoming zero, by raising it to one or two of the smallest steps.
-    return np.asarray(thresholds.CONSTANT_MAX_UNITS * held.unit * (np.abs(right) + 2 * held.smallest_normal))
+    return rounding_in(constant.stored.dtype, right)
 
 
 def _is_coarser(source: Coded, constant: Constant) -> bool:
