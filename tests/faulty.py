@@ -9,6 +9,7 @@ The entry point in faulty-1.dist-info registers it wherever this folder is on th
 where that node is upstream of it. `faulty` shows its optimised graph, and `faulty-opaque` does not.
 `on=webgpu` or `on=openvino-runtime,precision=bf16` damages that backend instead.
 With `inputs=N`, it shows only in a model with that many inputs or more.
+With `slow=S`, a file takes S seconds to load as a whole model.
 With `split=N`, the fault needs several threads, and then shows in one run of N.
 """
 
@@ -209,6 +210,7 @@ class OpaqueBackend(Backend):
 
     def load_whole(self, program):
         """Stands for a session with all threads."""
+        time.sleep(float(self.options.get("slow", 0)) if isinstance(program, Path) else 0)
         if "split" not in self.options or self.options.get("threads") == "1":
             return self.load(program)
         return RacingSession(

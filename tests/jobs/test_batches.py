@@ -120,6 +120,21 @@ def test_regions_that_share_a_node_and_an_input_get_their_own_results():
     )
 
 
+@pytest.mark.parametrize(
+    ("node", "constants"),
+    [("", 'string[2] s = {"a", "é"}'), ('s = Constant<value_strings = ["a", "b"]>()', "")],
+)
+def test_an_output_may_be_constant_strings(node, constants):
+    source = model("(float[2] x) => (float[2] y, string[2] s)", f"y = Neg(x) {node}", constants=constants)
+    assert onnxcheck.check(source, search=False).verdict == "pass"
+
+
+def test_the_time_that_the_whole_model_takes_to_load_is_not_the_first_regions(tmp_path):
+    onnx.save(row(1), path := tmp_path / "model.onnx")
+    report = onnxcheck.check(path, X, candidate="faulty:slow=2", timeout=1)
+    assert (report.verdict, report.notes) == ("pass", [])
+
+
 @pytest.fixture
 def large(tmp_path):
     """A file with 5 MB of weights, at places that are no multiple of four."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxcheck.backends.base import Value
 from onnxcheck.graph.plan import Plan, Step
@@ -86,10 +87,13 @@ class PlainHost(Host):
                 del tensors[name_of(value)]
 
     def _accepts(self, tensors: Mapping[str, Value]) -> bool:
-        for value in self.plan.model.graph.inputs:
+        graph = self.plan.model.graph
+        for value in graph.inputs:
             data = tensors.get(name_of(value))
             if not (isinstance(data, np.ndarray) and value.dtype and data.dtype == value.dtype.numpy()):
                 return False
             if not fits(value, data):
                 return False
-        return True
+        # onnx-ir gives a constant's strings as bytes, and a runtime as text.
+        constants = (x.const_value for x in (*graph.inputs, *graph.outputs) if x.const_value is not None)
+        return all(tensor.dtype != ir.DataType.STRING for tensor in constants)

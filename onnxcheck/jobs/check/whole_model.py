@@ -195,6 +195,7 @@ def start_ahead(loaded: Loaded, plan: Plan, candidate: Worker, first: Sample) ->
     """
     is_plain = isinstance(loaded.original, Path) and all(step.role == "checked" for step in plan.steps)
     if not (is_plain and candidate.takes_links):
+        candidate.release()  # it may still be loading the file, which must not count as a region's time
         return None
     return candidate.start(replace(UncutModel(loaded).job(first.feeds, {}), key=None, patience=1))
 
