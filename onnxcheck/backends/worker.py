@@ -85,6 +85,7 @@ class Worker:
     @contextmanager
     def configured(self, options: Mapping[str, str]) -> Iterator[None]:
         """Loads with other options for a while, in the same process. For jobs without a key."""
+        self._wait()
         before, self._overrides = self._overrides, {**self._overrides, **options}
         try:
             yield
@@ -220,6 +221,7 @@ class Worker:
 
         With `preload`, it then loads the file for a whole-model job, which has to be its first.
         """
+        self._optimized_ahead.clear()  # of an earlier job
         if not self._connection.is_direct or self._connection.has_started:
             return
         cleanup = ExitStack()
