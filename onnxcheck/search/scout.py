@@ -27,6 +27,7 @@ from onnxcheck.search.watch import Watch
 # that makes a loop endless must not use up the budget.
 _PATIENCE = 10
 _LEAST_WAIT = 3.0
+_KEPT_BYTES = 2 << 30  # of both sides' weights. Beyond that, only one is loaded at a time
 
 
 class OutOfTime(Exception):
@@ -57,6 +58,7 @@ class Scout(ExitStack):
         self.tried = self.discarded = 0
         self.takes_non_finite = False  # whether the first side's outputs may have NaN or infinities
         self._wholes = [self.enter_context(WholeModel(side.loaded)) for side in sides]
+        self._sizes = [weight_bytes(side.loaded.model) for side in sides]
         self._first = first
         self._usual_seconds = 0.0
         self._watches: dict[tuple[int, bool], Watch] = {}
@@ -115,9 +117,10 @@ class Scout(ExitStack):
             self._start_run(trial, number)
             return side.code(feeds)
         names = [name_of(value) for value in side.loaded.model.graph.outputs]
-        patience, size = self._start_run(trial, number), weight_bytes(side.loaded.model)
+        patience, size = self._start_run(trial, number), self._sizes[number]
+        key = whole if sum(self._sizes) <= _KEPT_BYTES else None
         outcome = side.worker.run(
-            Job(whole.program, feeds, whole, whole=True, patience=patience, outputs=len(names), size=size)
+            Job(whole.program, feeds, key, whole=True, patience=patience, outputs=len(names), size=size)
         )
         if not isinstance(outcome, Outputs):
             return None

@@ -24,6 +24,7 @@ from onnxcheck.graph.region import Region
 from onnxcheck.graph.weights import StoredTensor
 from onnxcheck.jobs.check import lookahead
 from onnxcheck.numerics.distance import identical
+from onnxcheck.search import scout
 from onnxcheck.testing import assert_runs_correctly, assert_same_model
 
 X = {"t0": np.linspace(-2, 2, 64, dtype=np.float32)}
@@ -222,3 +223,13 @@ def test_an_idle_worker_is_not_used_in_another_environment_or_once_dead(workers,
 def test_a_plain_call_leaves_no_worker(workers):
     onnxcheck.check(row(3), X)
     assert not workers()
+
+
+def test_the_search_keeps_no_session_of_a_very_large_model(monkeypatch, sessions):
+    open_size = model("(float[n] x) => (float[n] y)", "y = Mul(x, w)", constants="float[1] w = {3}")
+    kept = onnxcheck.check(open_size)
+    few = sessions.pop("cpu:opt=none")
+    monkeypatch.setattr(scout, "_KEPT_BYTES", 0)
+    loaded_anew = onnxcheck.check(open_size)
+    assert (kept.verdict, loaded_anew.verdict) == ("pass", "pass")
+    assert sessions["cpu:opt=none"] >= loaded_anew.search.trials == kept.search.trials > few
