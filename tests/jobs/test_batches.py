@@ -232,4 +232,5 @@ def test_the_search_keeps_no_session_of_a_very_large_model(monkeypatch, sessions
     monkeypatch.setattr(scout, "_KEPT_BYTES", 0)
     loaded_anew = onnxcheck.check(open_size)
     assert (kept.verdict, loaded_anew.verdict) == ("pass", "pass")
-    assert sessions["cpu:opt=none"] >= loaded_anew.search.trials == kept.search.trials > few
+    assert loaded_anew.search.trials == kept.search.trials > 0
+    assert sessions["cpu:opt=none"] == few + kept.search.trials
