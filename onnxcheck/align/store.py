@@ -8,10 +8,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from onnxcheck import heap
 from onnxcheck.backends.base import Value
 from onnxcheck.errors import InputError
 
 MEMORY = 512 << 20
+_WORTH_A_TRIM = 32 << 20
 _SMALL = 1 << 12  # bytes: shapes and scalars always stay in memory
 
 
@@ -25,12 +27,14 @@ class Store(AbstractContextManager["Store"]):
     """A dict of tensors that moves to disk once it holds `memory` bytes."""
 
     def __init__(self, memory: int = MEMORY) -> None:
-        self._room, self._lock = memory, Lock()
+        self._memory, self._room, self._lock = memory, memory, Lock()
         self._items: dict[Hashable, Value | _Spilled] = {}
         self._file: IO[bytes] | None = None
 
     def __exit__(self, *_: object) -> None:
         self._items.clear()
+        if self._memory - self._room > _WORTH_A_TRIM:
+            heap.trim()
         if self._file:
             self._file.close()
 

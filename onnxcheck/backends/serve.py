@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import importlib
 import os
 import signal
@@ -15,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from onnxcheck import heap
 from onnxcheck.backends import machine, store, wire
 from onnxcheck.backends.base import Backend, Program, Session, Unsupported, Unusable
 from onnxcheck.numerics.distance import distance, identical
@@ -77,7 +77,7 @@ class Server:
     def run(self, key: int, feeds: dict[str, Any]) -> list[Any]:
         if self._untrimmed > _TRIM_BYTES:
             self._untrimmed = 0
-            _trim_heap()
+            heap.trim()  # glibc cannot reuse an aligned block's hole for another of that size
         results = list(self.sessions[key].run(feeds))
         self._untrimmed += sum(getattr(result, "nbytes", 0) for result in results)
         return results
@@ -180,12 +180,6 @@ def _numeric(values: list[Any]) -> list[Any]:
     return [
         x[x.dtype.names[0]] if getattr(x, "dtype", None) is not None and x.dtype.names else x for x in values
     ]
-
-
-def _trim_heap() -> None:
-    """glibc cannot reuse an aligned block's hole for another of that size, and each session pins one."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _die_with_parent(lifeline: int) -> None:
