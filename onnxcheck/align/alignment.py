@@ -71,6 +71,7 @@ class Alignment:
     sites: dict[ir.Value, Site] = field(default_factory=dict)
     # Where the store has each tensor as its node made it from the original's inputs.
     keys: dict[ir.Value, object] = field(default_factory=dict)
+    _drifts: dict[tuple[ir.Value, Twin], float] = field(default_factory=dict)
 
     def copy(self) -> "Alignment":
         """Returns an alignment to which pairs can be added without changing this one."""
@@ -155,9 +156,14 @@ class Alignment:
         """Returns how far a paired tensor is from its twin when the converted model runs on its own results."""
         if value not in self.converted:
             return math.inf
-        original, view = self.twins[value]
+        pair = value, self.twins[value]
+        if pair not in self._drifts:
+            self._drifts[pair] = self._drift(*pair)
+        return self._drifts[pair]
+
+    def _drift(self, value: ir.Value, twin: Twin) -> float:
         try:
-            return distance(self.original[original], view.decode(self.converted[value]))
+            return distance(self.original[twin.original], twin.view.decode(self.converted[value]))
         except ValueError:  # there it has another shape
             return math.inf
 

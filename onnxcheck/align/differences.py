@@ -27,6 +27,7 @@ from onnxcheck.align.constants import rounding_in
 from onnxcheck.align.control_flow import own_name
 from onnxcheck.align.narrowing import CONVERTERS
 from onnxcheck.align.trace import Trace
+from onnxcheck.align.views import may_be_float
 from onnxcheck.graph.meaning import op_of
 from onnxcheck.graph.region import Region, name_of, subgraphs
 from onnxcheck.numerics.distance import identical
@@ -226,10 +227,12 @@ def _of_rows(site: Site, nodes: Sequence[dict[ir.Node, ir.Node]]) -> Iterator[Di
     if [len(each) for each in lookups] != [1, 1]:
         return
     (original,), (converted,) = lookups
+    if site.narrowed.is_quantized and may_be_float(original.outputs[0]):
+        return
     was, now, indices = constant_of(original.inputs[0]), constant_of(converted.inputs[0]), original.inputs[1]
     if was is None or now is None or indices is None or was.shape != now.shape or not was.size:
         return
-    if is_float_tensor(was) != is_float_tensor(now) or (is_float_tensor(was) and site.narrowed.is_quantized):
+    if is_float_tensor(was) != is_float_tensor(now):
         return
     changed = np.moveaxis(_beyond_rounding(was, now), original.attributes.get_int("axis", 0), 0)
     rows = np.flatnonzero(changed.reshape(len(changed), -1).any(axis=1))

@@ -50,7 +50,8 @@ def typical_size(array: Array) -> float:
 
 def sample_of(array: Array, count: int = _SAMPLE) -> Array:
     """Returns up to `count` elements in float64, from the same places in all tensors of one size."""
-    return np.asarray(array.flat[_places(array.size, count)]).astype(np.float64)
+    elements = array.reshape(-1) if array.flags.c_contiguous else array.flat  # the first is much faster
+    return np.asarray(elements[_places(array.size, count)]).astype(np.float64)
 
 
 @lru_cache(256)

@@ -15,6 +15,7 @@ from onnxcheck.align.views import Grid, grid_after
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.judge.sites.weights import STEP_NOISE
+from onnxcheck.numerics.differences import sample_of
 from onnxcheck.numerics.distance import distance, l2
 from onnxcheck.numerics.dtypes import Array, is_float_tensor, is_integer
 
@@ -151,7 +152,7 @@ def _noises(alignment: Alignment, site: Site) -> Iterator[tuple[ir.Value | None,
         data = trace[value]
         if data.size > 1:
             shows_activations |= value in trace
-            yield value, STEP_NOISE / max(float(_thinned(data).std()), STEP_NOISE)
+            yield value, STEP_NOISE / max(float(sample_of(data, _SAMPLE).std()), STEP_NOISE)
         elif site.view.grid and value is _codes_of_result(site):
             yield value, STEP_NOISE / max(abs(float(data.sum()) - site.view.grid.zero), STEP_NOISE)
     if not shows_activations:  # a fused op may quantise its input inside
@@ -179,11 +180,6 @@ def _holds_codes(dtype: np.dtype[np.generic]) -> bool:
 
 def _has_floats(data: Value) -> bool:
     return is_float_tensor(data) and data.size > 0
-
-
-def _thinned(data: Array) -> Array:
-    places = np.random.default_rng(0).integers(data.size, size=_SAMPLE)
-    return (data.flat[places] if data.size > _SAMPLE else data).astype(np.float64)
 
 
 def _rms(data: Array) -> float:
