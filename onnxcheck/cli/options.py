@@ -79,7 +79,7 @@ search = together(
     click.option(
         "--search/--no-search",
         default=None,
-        help="Look for inputs that show a fault. Default: on, unless --inputs are given.",
+        help="Look for inputs that show a fault. Default: on, unless inputs or steps are given.",
     ),
     one("--search-budget", "SECONDS", "For that search.", defaults.SEARCH_BUDGET, float),
 )

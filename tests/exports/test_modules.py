@@ -184,7 +184,7 @@ def test_torch_is_imported_only_for_a_module(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
     )
-    assert "pip install 'onnxcheck[torch]'" in done.stderr
+    assert "pip install torch" in done.stderr
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

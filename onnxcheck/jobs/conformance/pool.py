@@ -57,7 +57,7 @@ def cluster(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ModuleNotFoundError:
-        raise InputError("--scheduler needs Dask: pip install 'onnxcheck[cluster]'") from None
+        raise InputError("--scheduler needs Dask: pip install distributed") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

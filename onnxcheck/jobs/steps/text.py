@@ -47,7 +47,7 @@ def find_tokenizer(models: Iterable[object], *, is_needed: bool) -> Tokenizer | 
         with suppress(*() if is_needed else (InputError,)):  # the text is only a help
             return Tokenizer(path)
     if is_needed and path:
-        raise InputError("--prompt needs the package tokenizers: pip install 'onnxcheck[text]'")
+        raise InputError("--prompt needs the package tokenizers: pip install tokenizers")
     if is_needed:
         raise InputError(f"--prompt needs a {_FILE} beside the model; or give input_ids with --inputs")
     return None

@@ -36,7 +36,7 @@ def is_module(original: object) -> bool:
 def open_module(original: Any, inputs: Any) -> tuple["Module", Any]:
     """Returns the module, and what is left of `inputs`: nothing, if they are its example."""
     if importlib.util.find_spec("torch") is None:
-        raise InputError(f"{original}: a PyTorch module needs torch: pip install 'onnxcheck[torch]'")
+        raise InputError(f"{original}: a PyTorch module needs torch: pip install torch")
     from onnxcheck.pytorch import source, user_code
 
     if named := isinstance(original, str | PathLike) and _CODE.fullmatch(str(original)):
