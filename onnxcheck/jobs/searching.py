@@ -65,7 +65,6 @@ class SearchStage(ABC):
 
     def run(self, sides: Sequence[Side], *, tries_scales: bool = False) -> None:
         """Searches, if that is asked for. `tries_scales` asks for large and small values whatever the ops."""
-        self._ledger.has_run_samples = True  # a job that stops early does not get here
         if not self._settings.search or (self._settings.fail_fast and self.has_findings()):
             return
         if any(kernel_of(node) for side in sides for node in side.loaded.model.graph.all_nodes()):

@@ -15,12 +15,16 @@ import pytest
 from helpers import cli, model
 
 CHAIN = model("(float[4] x) => (float[4] y)", "a = Sin (x) b = Cos (a) y = Exp (b)")
+# A random op ends a batch, so the node before it is judged before the one after it runs.
+PARTED = model(
+    "(float[4] x) => (float[4] y)", "a = Sin (x) r = RandomUniformLike (a) b = Cos (r) y = Exp (b)"
+)
 
 
 @pytest.fixture
-def hanging(tmp_path):
-    """A run whose candidate hangs at its second node, and that candidate's process."""
-    onnx.save(CHAIN, tmp_path / "m.onnx")
+def hanging(request, tmp_path):
+    """A run whose candidate hangs at the node b."""
+    onnx.save(getattr(request, "param", CHAIN), tmp_path / "m.onnx")
     (scratch := tmp_path / "tmp").mkdir()
     candidate = f"faulty:node=b,fault=hang,marker={tmp_path / 'pid'}"
     command = [
@@ -50,13 +54,19 @@ def hanging(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_reports_what_was_done(hanging, tmp_path, number):
+@pytest.mark.parametrize(
+    ("hanging", "statuses"),
+    [(CHAIN, ["unreached"] * 3), (PARTED, ["pass", "random", "unreached", "unreached"])],
+    indirect=["hanging"],
+    ids=["in the first run", "in a later batch"],
+)
+def test_an_interrupt_reports_what_was_done(hanging, statuses, tmp_path, number):
     hanging.send_signal(number)
     assert hanging.wait(60) == 130
     assert "Traceback" not in hanging.stdout.read()
     report = json.loads((tmp_path / "r.json").read_text())
     assert report["verdict"] == "inconclusive"
-    assert [node["status"] for node in report["nodes"]] == ["pass", "unreached", "unreached"]
+    assert [node["status"] for node in report["nodes"]] == statuses
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a hung worker with its parent")

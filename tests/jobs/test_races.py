@@ -46,13 +46,13 @@ def unhurried(monkeypatch):
 @pytest.fixture
 def repeats(monkeypatch):
     """The numbers of runs that were asked for as repeats."""
-    asked, submit = [], Worker.submit
+    asked, start = [], Worker.start
 
     def spy(worker, job):
         asked.extend([job.repeats.runs] if job.repeats else [])
-        submit(worker, job)
+        return start(worker, job)
 
-    monkeypatch.setattr(Worker, "submit", spy)
+    monkeypatch.setattr(Worker, "start", spy)
     return asked
 
 

@@ -90,6 +90,7 @@ class CheckRunner:
         search = CheckSearch(self._loaded, self._host, self._checker, samples, coverage, self._settings)
         try:
             if self._check_regions(samples):
+                self._ledger.has_run_samples = True
                 self._accumulate()
                 self._check_whole_model(first)
                 self._check_range_coders()

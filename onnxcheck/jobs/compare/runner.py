@@ -109,6 +109,7 @@ class CompareRunner:
                 self._finished += 1
             if self._later:
                 self._later.close()
+            self._ledger.has_run_samples = self._finished == len(samples)
             search.go_on()
             self._judge_end_to_end()
             report = self._report(samples, started)
