@@ -1,9 +1,10 @@
 """Checks the exports of five pretrained models against their modules, beside `torch.onnx.verification`.
 
-Usage: python benchmarks/exports.py [--faults] [MODEL...]
+Usage: python benchmarks/exports.py [--faults | --verification] [MODEL...]
 
 Times are taken in this process, after a first export and a first check have done the imports. With --faults,
 every Linear and Conv is made 1e-5 too large, a fifth of them at a time, and the blamed submodules are counted.
+With --verification, torch's own tool runs on the dynamo exports, which takes minutes for each.
 """
 
 import argparse
@@ -31,7 +32,14 @@ def timed(function, *args, **options):
     return function(*args, **options), time.perf_counter() - start
 
 
-def verification(program):
+def sound(built, path, program, exporting):
+    """The time of one sample beside that of the export, and the verdicts without and with the search."""
+    report, checking = timed(onnxcheck.compare, built, path, search=False)
+    times = f"{exporting:.1f}", f"{checking:.1f}", f"{checking / exporting:.2f}"
+    return *times, report.verdict, onnxcheck.compare(built, path).verdict
+
+
+def verification(built, path, program, exporting):
     """Its seconds, and how many values miss the tolerances of `torch.testing.assert_close`."""
     if program is None:
         return "cannot run", ""
@@ -43,7 +51,7 @@ def verification(program):
     return f"{seconds:.1f}", f"{beyond} of {len(values)}"
 
 
-def planted(built, path):
+def planted(built, path, program, exporting):
     """How many of the scaled layers are blamed, and how many other submodules."""
     net = built[0]
     layers = {n: x for n, x in net.named_modules() if type(x).__name__ in ("Linear", "Conv1D", "Conv2d")}
@@ -61,44 +69,37 @@ def planted(built, path):
     return f"{found} of {len(layers)}", others
 
 
-def rows(names, folder, with_faults):
+HEADINGS = {
+    sound: ["export, s", "one sample, s", "ratio", "verdict", "with the search"],
+    verification: ["verification, s", "it flags"],
+    planted: ["found at their submodule", "others blamed"],
+}
+
+
+def rows(names, folder, measure):
     for name in names:
         built = getattr(pretrained, name)()
         for exporter, dynamo in EXPORTERS.items():
             path = Path(folder, f"{name}-{exporter}.onnx")
             program, exporting = timed(pretrained.export, built, path, dynamo=dynamo)
-            if with_faults:
-                yield name, exporter, *planted(built, path)
-                continue
-            report, checking = timed(onnxcheck.compare, built, path, search=False)
-            searched = onnxcheck.compare(built, path)
-            times = f"{exporting:.1f}", f"{checking:.1f}", f"{checking / exporting:.2f}"
-            yield name, exporter, *times, report.verdict, searched.verdict, *verification(program)
+            yield name, exporter, *measure(built, path, program, exporting)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--faults", action="store_true")
+    parser.add_argument("--faults", dest="measure", action="store_const", const=planted, default=sound)
+    parser.add_argument("--verification", dest="measure", action="store_const", const=verification)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    headings = [
-        "export, s",
-        "one sample, s",
-        "ratio",
-        "verdict",
-        "with the search",
-        "verification, s",
-        "it flags",
-    ]
     with tempfile.TemporaryDirectory() as folder:
         small, path = (torch.nn.Linear(2, 2).eval(), (torch.ones(2),)), Path(folder, "first.onnx")
         for dynamo in EXPORTERS.values():
             torch.onnx.export(*small, path, dynamo=dynamo, verbose=False)
         onnxcheck.compare(small, path)
-        headings = ["found at their submodule", "others blamed"] if options.faults else headings
-        table(["model", "exporter", *headings], rows(options.models, folder, options.faults))
+        headings = ["model", "exporter", *HEADINGS[options.measure]]
+        table(headings, rows(options.models, folder, options.measure))
 
 
 if __name__ == "__main__":
