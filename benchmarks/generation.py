@@ -29,13 +29,21 @@ for _ in range(int(sys.argv[1])):
 """
 
 
+def nearly(layer):
+    """A copy with other bits, since ONNX Runtime keeps equal weights once."""
+    twin = copy.deepcopy(layer)
+    for weight in twin.parameters():
+        weight.data *= 1.02
+    return twin
+
+
 def source(folder, is_large):
     import transformers
 
     name = f"HuggingFaceTB/SmolLM2-{'360M' if is_large else '135M'}-Instruct"
     net = transformers.AutoModelForCausalLM.from_pretrained(name)
     if is_large:
-        layers = [x for layer in net.model.layers for x in (layer, copy.deepcopy(layer))]
+        layers = [x for layer in net.model.layers for x in (layer, nearly(layer))]
         net.model.layers, net.config.num_hidden_layers = type(net.model.layers)(layers), len(layers)
     net.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)

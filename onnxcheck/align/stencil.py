@@ -36,6 +36,11 @@ class Stencil:
         running = [site for site in alignment.sites.values() if not site.copied]
         self._batches = [Batch([self._exposed(site) for site in group]) for group in _by_weight(running)]
 
+    def weights(self) -> tuple[int, int]:
+        """Returns the bytes that the sessions of each side hold. A weight counts once for each that reads it."""
+        converted = (region for batch in self._batches for region in batch.regions)
+        return sum(map(weight_of, self._segments)), sum(map(weight_of, converted))
+
     @staticmethod
     def fits(alignment: Alignment) -> bool:
         """Tells whether an alignment can hold for other sizes, and all its nodes can run in a batch."""

@@ -34,6 +34,17 @@ def test_a_sound_export_passes_and_a_small_factor_is_found(name, dynamo, layer, 
     assert blamed(onnxcheck.compare(built, path, search=False)) == [layer]
 
 
+def test_a_decoder_that_differs_only_at_its_padding_passes_the_search(tmp_path):
+    """Padding at the start attends to nothing. PyTorch gives zeros there, and this export a mean."""
+    import pretrained
+
+    built, path = pretrained.distilgpt2(), tmp_path / "model.onnx"
+    built[0].transformer.h = built[0].transformer.h[:3]
+    pretrained.export(built, path, dynamo=True)
+    report = onnxcheck.compare(built, path)
+    assert report.verdict == "pass" and "harmless" in [note.kind for note in report.notes]
+
+
 def test_a_file_from_optimum_passes_in_int8_and_gets_an_input_that_the_example_lacks():
     import pretrained
 

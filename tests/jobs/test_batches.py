@@ -49,6 +49,21 @@ def sessions(monkeypatch):
     return counts
 
 
+@pytest.mark.parametrize("job", [onnxcheck.check, lambda x, **options: onnxcheck.compare(x, x, **options)])
+def test_further_steps_load_nothing_though_sessions_share_a_weight(job, sessions, monkeypatch):
+    monkeypatch.setattr("onnxcheck.backends.worker.CAPACITY", 2 << 20)
+    ops = (f"MatMul (t{i}, w)" if i % 40 == 0 else f"Sin (t{i})" for i in range(120))
+    body = " ".join(f"t{i + 1} = {op}" for i, op in enumerate(ops))
+    tied = model("(float[1, 1024] x, float[1, 1024] h) => (float[1, 1024] t120)", f"t0 = Add (x, h) {body}")
+    tied.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(1024, dtype=np.float32), "w"))
+    loads = []
+    for steps in (3, 6):
+        sessions.clear()
+        assert job(tied, feedback={"t120": "h"}, generate=steps).verdict == "pass"
+        loads.append(sessions.total())
+    assert loads[0] == loads[1]
+
+
 def test_a_thousand_nodes_take_a_few_sessions_whatever_the_number_of_samples(sessions):
     report = onnxcheck.check(row(1000), [X, {"t0": X["t0"] * 2}, {"t0": X["t0"] * 3}])
     assert report.verdict == "pass" and set(statuses(report).values()) == {"pass"}

@@ -15,13 +15,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from onnxcheck.backends.base import Value
+from onnxcheck.backends.batches import weight_of
 from onnxcheck.backends.outcome import Outcome
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.findings import Finding, Note, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Plan, Step
-from onnxcheck.graph.save import weight_bytes
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.check.accumulation import accumulated_errors
 from onnxcheck.jobs.check.host import HostError
@@ -71,7 +71,8 @@ class CheckRunner:
         """Returns the report. Ctrl-C raises `Interrupted`, with a report of what was known by then."""
         if self._board.steps is None:
             return self._run(samples, space, started)
-        sides, size = (self._pair.reference, self._pair.candidate), weight_bytes(self._loaded.model)
+        sides = self._pair.reference, self._pair.candidate
+        size = sum(weight_of(step.region) for step in self._plan.steps)  # a shared weight is in each session
         with self._board.steps as steps:
             with stepping(self._loaded, sides[0]) as reference, stepping(self._loaded, sides[1]) as candidate:
                 steps.run(reference, candidate, self._pair)

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.region_runner import RegionRunner
 from onnxcheck.align.sameness import draws
@@ -19,6 +20,7 @@ from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.region import Region
 from onnxcheck.graph.traced import is_traced
 from onnxcheck.jobs.compare.goal import OutputMeter
+from onnxcheck.judge.spread import Noise
 from onnxcheck.numerics.dtypes import is_float_tensor
 
 _BYTES = 128 << 20  # of the results that start together; a few times as much is live
@@ -59,6 +61,10 @@ class ImpactMeter:
     def of_zero_signs(self, sites: Sequence[Site]) -> dict[Site, float]:
         """Returns the impact of the signs that each converted site gives its zeros."""
         return self._measure(sites, self._with_zero_signs)
+
+    def of_rounding(self, sites: Sequence[Site]) -> dict[Site, float]:
+        """Returns the impact of a few roundings of each site's result, after which every node rounds anew."""
+        return self._measure(sites, self._with_rounding)
 
     def _measure(self, sites: Sequence[Site], graft: Graft) -> dict[Site, float]:
         reference, candidate = self._pair.reference, self._pair.candidate
@@ -126,6 +132,10 @@ class ImpactMeter:
         if not self._alignment.was_rerun(site) or not is_float_tensor(right) or actual.shape != right.shape:
             return actual
         return np.where(np.isfinite(expected), right + (actual - expected), right)
+
+    def _with_rounding(self, site: Site) -> Value:
+        noise = Noise("f32", seed=0, amplitude=thresholds.WITNESS_MIN_UNITS)
+        return noise.add(self._trace[site.original.outputs[0]], rounded=False)
 
     def _with_zero_signs(self, site: Site) -> Value:
         expected, actual = self._alignment.results(site)

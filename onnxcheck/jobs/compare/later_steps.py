@@ -9,7 +9,6 @@ from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.stencil import Stencil
 from onnxcheck.align.store import Store
 from onnxcheck.align.views import may_be_float
-from onnxcheck.graph.save import weight_bytes
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.comparison import Comparison
 from onnxcheck.jobs.compare.sites import JudgedSite
@@ -29,9 +28,9 @@ class LaterSteps:
     def __init__(self, alignment: Alignment, judged: Sequence[JudgedSite], comparison: Comparison) -> None:
         self._stencil, self._policy = Stencil(alignment), comparison.policy
         self._workers = comparison.pair.reference, comparison.pair.candidate
-        for worker, loaded in zip(self._workers, comparison.models, strict=True):
+        for worker, weights in zip(self._workers, self._stencil.weights(), strict=True):
             worker.release()
-            worker.hold(weight_bytes(loaded.model))
+            worker.hold(weights)
         self._accepted = {
             x.value: x.site.error for x in judged if x.judgement.status == "pass" and x.site.unit
         }

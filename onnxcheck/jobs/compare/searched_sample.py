@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from onnxcheck.align.alignment import Site
 from onnxcheck.align.narrowing import types_in
@@ -10,6 +11,7 @@ from onnxcheck.align.store import Store
 from onnxcheck.findings import Finding
 from onnxcheck.jobs.compare.broken import one_breakdown
 from onnxcheck.jobs.compare.comparison import Comparison
+from onnxcheck.jobs.compare.impact import ImpactMeter
 from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
 from onnxcheck.jobs.ledger import Ledger
@@ -54,7 +56,9 @@ class SearchedSample:
             if (
                 symptom
                 and all(map(has_run, names))
-                and has_no_witness(alignment, each.site, each.impact, gap)
+                and has_no_witness(
+                    alignment, each.site, each.impact, gap, partial(self._impact_of_rounding, each.site)
+                )
             ):
                 self.harmless[tuple(names)] = each.judgement.cause or symptom.message
                 self.judged.append(replace(each, judgement=Judgement()))
@@ -77,6 +81,11 @@ class SearchedSample:
     def _judged_sites(self, *, ranks: bool) -> list[JudgedSite]:
         pair, settings = self._comparison.pair, self._comparison.settings
         return judge_sites(self.aligned, pair, self._judge, settings, self._excused, ranks=ranks)
+
+    def _impact_of_rounding(self, site: Site) -> float:
+        tell = partial(self._comparison.settings.tell, "impacts")
+        meter = ImpactMeter(self.aligned.alignment, self.aligned.meter, self._comparison.pair, tell)
+        return meter.of_rounding([site])[site]
 
     def _excused(self, site: Site, judgement: Judgement) -> Judgement:
         alignment, policy = self.aligned.alignment, self._comparison.policy

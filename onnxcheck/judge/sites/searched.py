@@ -1,6 +1,7 @@
 """Tells which failures of a site on a searched sample are faults, as `judge/searched.py` does for regions."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,16 +42,21 @@ def range_left_by_site(
     return strained or ("" if sameness.obstacle else site.narrowed.name)
 
 
-def has_no_witness(alignment: Alignment, site: Site, impact: float | None, gap: float) -> bool:
+def has_no_witness(
+    alignment: Alignment, site: Site, impact: float | None, gap: float, of_rounding: Callable[[], float]
+) -> bool:
     """Tells whether the outputs of a searched sample show nothing of a site that differs.
 
     `gap` is that of the whole conversion. `impact` is that of the site alone, if it could be measured, and says
-    nothing where the fault lies in which branch is taken.
+    nothing where the fault lies in which branch is taken. An impact includes the site's sound rounding and what
+    later nodes make of that, so a faint one must stand out from `of_rounding`, which measures those alone.
     """
     rounding = thresholds.WITNESS_MIN_UNITS * unit_roundoff(np.float32)
     if site.failure or gap <= rounding:
         return not site.failure
-    return impact is not None and impact <= rounding and site.error > 0 and not _steers(alignment, site)
+    if impact is None or impact > thresholds.SEARCH_MIN_GAP or not site.error or _steers(alignment, site):
+        return False
+    return impact <= rounding or impact <= thresholds.STANDS_OUT_FACTOR * of_rounding()
 
 
 def _steers(alignment: Alignment, site: Site) -> bool:
