@@ -535,7 +535,7 @@ SEARCH_GAP_FACTOR = 4.0
 SEARCH_MIN_GAP = 1e-5
 
 # A searched sample shows a site's fault if that moves an output by more than this many roundings of float32,
-# and clearly more than as many roundings of the site's result do. An impact above SEARCH_MIN_GAP always shows it.
+# and, up to an impact of SEARCH_MIN_GAP, by clearly more than as many roundings of the site's result do.
 # Derived: one rounding on each side, and as much again for what follows the site.
 WITNESS_MIN_UNITS = 4
 

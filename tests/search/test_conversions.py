@@ -43,6 +43,16 @@ def test_the_search_finds_a_fault_with_a_witness(name, tmp_path):
     assert again.nodes == finding.nodes
 
 
+def test_a_faint_fault_that_stands_out_from_rounding_is_a_finding():
+    """It moves the output by 5e-6, so the impact of rounding is measured."""
+    pair = (
+        model("(float[64] x) => (float[64] y)", "y = Min (x, top)", constants=f"float top = {{{top}}}")
+        for top in (6.0, 6.00003)
+    )
+    [finding] = compare(*pair).findings
+    assert finding.nodes == ["y"] and finding.sample > 0
+
+
 @pytest.mark.parametrize("name", [x for x in FAULTY if x not in ONLY_BY_PATTERN])
 def test_without_the_search_the_difference_is_named(name):
     case = FAULTY[name]
