@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from onnxcheck.backends.ort_errors import classified, is_out_of_memory
 from onnxcheck.backends.ort_log import first_error, log_of
 from onnxcheck.backends.ort_passes import pass_names
 from onnxcheck.backends.providers import how_to_get, plain, precision_of, traits_of
+from onnxcheck.backends.sessions import CAPACITY
 from onnxcheck.backends.trial import TRIAL, TRIAL_FEEDS
+from onnxcheck.protobuf import external_data
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 LEVELS = {
@@ -100,24 +103,26 @@ class OrtBackend(Backend):
         return self._session(program, self._settings_of_a_part())
 
     def load_whole(self, program: Program) -> Session:
-        settings = self.settings()
-        settings.intra_op_num_threads = self.threads
-        return self._session(program, settings)
+        return self._session(program, self._settings_of_the_whole())
 
     def optimize(self, program: Program, scratch: Path) -> bytes | None:
         if self.compiles:  # it would compile the whole model, and then refuse to save that
             return None
-        settings, saved = self.settings(), scratch / "optimized.onnx"
+        settings = self.settings()
         settings.intra_op_num_threads = 1
-        settings.optimized_model_filepath = str(saved)
-        if os.name == "posix":  # Windows lets few users make links, and writes the weights out
-            (scratch / "weights").symlink_to(os.devnull)
-        settings.add_session_config_entry(
-            "session.optimized_model_external_initializers_file_name", "weights"
-        )
         settings.add_session_config_entry("session.disable_prepacking", "1")
+        saved = _saving(settings, scratch)
         self._create(program, settings)
         return saved.read_bytes()
+
+    def optimize_and_load(self, file: Path, scratch: Path) -> tuple[bytes, Session] | None:
+        # A subclass has its own way to load. A session that saves its graph keeps its weights beside the packed ones.
+        if type(self) is not OrtBackend or self.compiles or not _is_light(file):
+            return None
+        settings = self._settings_of_the_whole()
+        saved = _saving(settings, scratch)
+        session = self._session(file, settings)
+        return saved.read_bytes(), session
 
     def optimizer_passes(self, program: Program) -> list[str]:
         settings = self.settings()
@@ -221,12 +226,39 @@ class OrtBackend(Backend):
         finally:
             ort.set_default_logger_severity(4)
 
+    def _settings_of_the_whole(self) -> ort.SessionOptions:
+        settings = self.settings()
+        settings.intra_op_num_threads = self.threads
+        return settings
+
     def _settings_of_a_part(self) -> ort.SessionOptions:
         settings = self.settings()
         # A thread pool costs 17 ms to make, and an arena holds on to the largest tensors ever seen.
         settings.intra_op_num_threads = 1
         settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
         return settings
+
+
+def _saving(settings: ort.SessionOptions, scratch: Path) -> Path:
+    """Has a session write its optimised graph, without the weights. Returns the file."""
+    saved = Path(tempfile.mkdtemp(dir=scratch), "optimized.onnx")
+    settings.optimized_model_filepath = str(saved)
+    if os.name == "posix":  # Windows lets few users make links, and writes the weights out
+        saved.with_name("weights").symlink_to(os.devnull)
+    settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    return saved
+
+
+def _is_light(file: Path) -> bool:
+    """Tells whether a second copy of a model's weights takes no more memory than a worker's sessions may."""
+    if file.stat().st_size > CAPACITY:
+        return False
+    with (
+        file.open("rb") as opened,
+        mmap(opened.fileno(), 0, access=ACCESS_READ) as data,
+        memoryview(data) as view,
+    ):
+        return not external_data(view)
 
 
 @cache

@@ -111,7 +111,11 @@ class Server:
             return self.backend.optimize(store.program_of(program), Path(folder))
 
     def prepare(self, file: Path, scratch: Path, preload: bool) -> bytes | None:
-        """As `optimize`. With `preload`, the whole model is loaded next, in case `load` is then asked for it."""
+        """As `optimize`. With `preload`, the whole model is loaded too, in case `load` is then asked for it."""
+        with suppress(Exception):  # apart, the steps show which of them fails
+            if both := preload and self.backend.optimize_and_load(file, scratch):
+                graph, self._preloaded[file] = both
+                return graph
         optimized = self.optimize(file, scratch)
         self._to_preload = file if preload and optimized is not None else None
         return optimized

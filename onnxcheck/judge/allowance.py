@@ -10,6 +10,7 @@ of it, or all but one rounding where the op is one of IEEE 754's. tests/judge/te
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -62,12 +63,24 @@ def _total(*parts: Allowance | None) -> Allowance | None:
     return total
 
 
-def _rounding(size: Array | None, units: float) -> Allowance | None:
-    """Returns the allowance for a node's own rounding, of this many units of its result."""
-    if size is None:
-        return None
-    worst = units * size
-    return Allowance(worst, np.square(worst))
+def _rounded(inherited: Allowance | None, result: Array | None, units: float) -> Allowance | None:
+    """Adds a node's own rounding, of this many units of its result."""
+    if result is None:
+        return inherited
+    worst = np.abs(result)
+    worst *= units
+    noise = np.square(worst)
+    if inherited is None:
+        return Allowance(worst, noise)
+    return Allowance(_added_to(worst, inherited.worst), _added_to(noise, inherited.noise))
+
+
+def _added_to(spare: Array, other: Array) -> Array:
+    """Returns a sum, in the memory of its first term if it fits. A pass takes half as long without a new array."""
+    if spare.shape != np.broadcast_shapes(spare.shape, other.shape):
+        return spare + other
+    spare += other
+    return spare
 
 
 def _of_sum(terms: int, size: Array, spread: Array) -> Allowance:
@@ -75,8 +88,13 @@ def _of_sum(terms: int, size: Array, spread: Array) -> Allowance:
 
     That is half of the oracle's lenient bound.
     """
-    likely = thresholds.SUM_BOUND_UNITS * size + thresholds.SUM_BOUND_WIDTHS * spread
-    return Allowance(np.minimum(likely, (terms + 1) * size), np.square(spread))
+    likely = thresholds.SUM_BOUND_UNITS * size
+    likely = _added_to(likely, thresholds.SUM_BOUND_WIDTHS * spread)
+    # Neither the norm of a sum's terms nor its result exceeds their sizes, so a long sum stays under the worst case.
+    widest = math.sqrt(terms) * (thresholds.SUM_NOISE_OF_NORM + thresholds.SUM_NOISE_OF_RESULT)
+    if thresholds.SUM_BOUND_UNITS + thresholds.SUM_BOUND_WIDTHS * widest > terms + 1:
+        likely = np.minimum(likely, (terms + 1) * size)
+    return Allowance(likely, np.square(spread))
 
 
 def _product(estimator: Estimator, node: ir.Node) -> Allowance | None:
@@ -94,7 +112,8 @@ def _product(estimator: Estimator, node: ir.Node) -> Allowance | None:
     result = estimator.tensors.size(node)
     spread = thresholds.SUM_NOISE_OF_NORM * math.sqrt(terms) * norm
     if result is not None:
-        spread = spread + thresholds.SUM_NOISE_OF_RESULT * math.sqrt(terms) * result
+        result *= thresholds.SUM_NOISE_OF_RESULT * math.sqrt(terms)
+        spread = _added_to(spread, result)
     return _of_sum(terms, norm, spread)
 
 
@@ -107,9 +126,7 @@ def _reduction(estimator: Estimator, node: ir.Node) -> Allowance | None:
 
 def _addition(estimator: Estimator, node: ir.Node) -> Allowance | None:
     inherited = _total(*map(estimator.allowance, node.inputs))
-    return inherited and _total(
-        inherited, _rounding(estimator.tensors.size(node), thresholds.SCREEN_ADDITION_UNITS)
-    )
+    return inherited and _rounded(inherited, estimator.tensors.known(node), thresholds.SCREEN_ADDITION_UNITS)
 
 
 def _multiplication(estimator: Estimator, node: ir.Node) -> Allowance | None:
@@ -121,31 +138,30 @@ def _multiplication(estimator: Estimator, node: ir.Node) -> Allowance | None:
         of_one and of_one.scaled(estimator.tensors.value(other)),
         of_other and of_other.scaled(estimator.tensors.value(one)),
     )
-    return inherited and _total(inherited, _rounding(estimator.tensors.size(node), 1))
+    return inherited and _rounded(inherited, estimator.tensors.known(node), 1)
 
 
 def _division(estimator: Estimator, node: ir.Node) -> Allowance | None:
     of_top, of_bottom = map(estimator.allowance, node.inputs)
-    inverse, result = 1 / estimator.tensors.value(node.inputs[1]), estimator.tensors.size(node)
-    return _total(
+    inverse, result = 1 / estimator.tensors.value(node.inputs[1]), estimator.tensors.known(node)
+    inherited = _total(
         of_top and of_top.scaled(inverse),
         of_bottom.scaled(inverse).scaled(result) if of_bottom and result is not None else None,
-        _rounding(result, DIVISION_UNITS / 2),
     )
+    return _rounded(inherited, result, DIVISION_UNITS / 2)
 
 
 def _root(estimator: Estimator, node: ir.Node) -> Allowance | None:
     root, inherited = estimator.tensors.value(node.outputs[0]), estimator.allowance(node.inputs[0])
-    return _total(inherited and inherited.scaled(1 / (2 * root)), _rounding(root, ROOT_UNITS / 2))
+    return _rounded(inherited and inherited.scaled(1 / (2 * root)), root, ROOT_UNITS / 2)
 
 
 def _fitted(estimator: Estimator, node: ir.Node) -> Allowance | None:
     """Covers functions whose error is absolute, as that of a polynomial fit is."""
     if node.op_type == "Gelu":  # half of x, times 1 plus Erf or Tanh
-        return _rounding(np.abs(estimator.tensors.value(node.inputs[0])) / 2, FIT_UNITS / 2)
-    return _rounding(
-        np.ones((), estimator.actual.dtype), (ERF_UNITS if node.op_type == "Erf" else FIT_UNITS) / 2
-    )
+        return _rounded(None, estimator.tensors.value(node.inputs[0]), FIT_UNITS / 4)
+    units = ERF_UNITS if node.op_type == "Erf" else FIT_UNITS
+    return _rounded(None, np.ones((), estimator.actual.dtype), units / 2)
 
 
 def _batch_normalization(estimator: Estimator, node: ir.Node) -> Allowance | None:
@@ -153,10 +169,9 @@ def _batch_normalization(estimator: Estimator, node: ir.Node) -> Allowance | Non
     if inherited is None:
         return None
     gain, mean, _ = estimator.tensors.channel_terms(node)
-    centred = _total(inherited, _rounding(np.abs(mean), thresholds.SCREEN_ADDITION_UNITS))
+    centred = _rounded(inherited, mean, thresholds.SCREEN_ADDITION_UNITS)
     assert centred
-    own = _rounding(estimator.tensors.size(node), thresholds.SCREEN_ADDITION_UNITS)
-    return _total(centred.scaled(gain), own)
+    return _rounded(centred.scaled(gain), estimator.tensors.known(node), thresholds.SCREEN_ADDITION_UNITS)
 
 
 def _layer_normalization(estimator: Estimator, node: ir.Node) -> Allowance | None:
@@ -164,19 +179,16 @@ def _layer_normalization(estimator: Estimator, node: ir.Node) -> Allowance | Non
     if data.dtype != np.float32 or node.attributes.get_int("stash_type", 1) != 1:
         return None
     axes = tuple(range(node.attributes.get_int("axis", -1) % data.ndim, data.ndim))
-    deviation = np.abs(data - data.mean(axes, keepdims=True))
+    deviation = data - data.mean(axes, keepdims=True)
     variance = np.square(deviation).mean(axes, keepdims=True)
     of_mean = _of_sum(
         data.size // variance.size, np.abs(data).mean(axes, keepdims=True), np.zeros_like(variance)
     )
-    centred = _total(
-        estimator.allowance(node.inputs[0]), of_mean, _rounding(deviation, (DIVISION_UNITS + ROOT_UNITS) / 2)
-    )
+    inherited = _total(estimator.allowance(node.inputs[0]), of_mean)
+    centred = _rounded(inherited, deviation, (DIVISION_UNITS + ROOT_UNITS) / 2)
     assert centred
     gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", DEFAULT_EPSILON))
-    return _total(
-        centred.scaled(gain), _rounding(estimator.tensors.size(node), thresholds.SCREEN_ADDITION_UNITS)
-    )
+    return _rounded(centred.scaled(gain), estimator.tensors.known(node), thresholds.SCREEN_ADDITION_UNITS)
 
 
 def _clamp(estimator: Estimator, node: ir.Node) -> Allowance | None:
@@ -193,9 +205,11 @@ def _clamp(estimator: Estimator, node: ir.Node) -> Allowance | None:
     ends = np.array([actual.min(initial=np.inf), actual.max(initial=-np.inf)])
     if not np.array_equal(ends, tensors.applied(node, {node.inputs[0]: ends})):
         return None
-    at_limit = np.logical_or.reduce([result == limit for limit in limits])
-    if not (at_limit & (actual != result)).any():
-        return inherited.scaled(~at_limit)
+    at_limit = reduce(np.logical_or, (result == limit for limit in limits), np.False_)
+    if not (
+        at_limit & (actual != result)
+    ).any():  # those have no error to allow, and their noise must not count
+        return Allowance(inherited.worst, inherited.noise * ~at_limit)
     # A result has left its limit, which is rare. Only now is it worth computing how far beyond it lay.
     return inherited.scaled(np.abs(tensors.value(node.inputs[0]) - result) <= inherited.worst * unit)
 

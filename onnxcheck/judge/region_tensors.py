@@ -1,6 +1,6 @@
 """Gets the tensors inside a region as cheaply as it can, for the estimates of `allowance`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,16 @@ from onnxcheck.oracle.evaluate import NoOracle, Value, right_values
 
 PRODUCTS = ("MatMul", "Gemm", "Conv")
 DEFAULT_EPSILON = 1e-5  # of ONNX's normalisations
+# On floats of one type these are NumPy's own, without the oracle's detour through float64.
+_PLAIN: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+    "Sqrt": np.sqrt,
+    "MatMul": np.matmul,
+}
 
 
 class RegionTensors:
@@ -24,7 +34,6 @@ class RegionTensors:
         self._opsets = region.opsets
         self._order = {node: position for position, node in enumerate(region.nodes)}
         self._values: dict[ir.Value, Value] = {output: expected}
-        self._values |= {x: x.const_value.numpy() for x in region.constants if x.const_value is not None}
         # A slice of a constant may stand in for it.
         self._values |= {
             x: inputs[name_of(x)] for x in (*region.inputs, *region.constants) if x.name in inputs
@@ -38,7 +47,9 @@ class RegionTensors:
     def value(self, value: ir.Value | None) -> Array:
         """Returns a tensor, which the oracle computes on first need. Raises `NoOracle` or `InvalidInputs`."""
         assert value is not None
-        if value not in self._values:
+        if value not in self._values and value.const_value is not None:
+            self._values[value] = value.const_value.numpy()
+        elif value not in self._values:
             node = value.producer()
             assert node is not None
             self._values[value] = self.applied(node, {}, value)
@@ -49,6 +60,9 @@ class RegionTensors:
     ) -> Array:
         """Returns a node's result when some of its operands are replaced."""
         given = {name_of(x): replaced[x] if x in replaced else self.value(x) for x in operands(node)}
+        is_plain = node.op_type in _PLAIN and not (node.domain or node.attributes)
+        if is_plain and all(getattr(x, "dtype", None) == self.expected.dtype for x in given.values()):
+            return np.asarray(_PLAIN[node.op_type](*(given[name_of(x)] for x in node.inputs if x)))
         [result] = right_values(
             Region.carve([node], [output or node.outputs[0]], self._opsets), given, rough=True
         )
@@ -56,9 +70,14 @@ class RegionTensors:
 
     def size(self, node: ir.Node) -> Array | None:
         """Returns the magnitude of a node's result, or None if that is not to be had without computing it."""
+        known = self.known(node)
+        return None if known is None else np.abs(known)
+
+    def known(self, node: ir.Node) -> Array | None:
+        """Returns a node's result, or None if that is not to be had without computing it."""
         [result] = node.outputs
         known = self._values[result] if result in self._values else self._undone.get(result)
-        return np.abs(known) if isinstance(known, np.ndarray) else None
+        return known if isinstance(known, np.ndarray) else None
 
     def channel_terms(self, node: ir.Node) -> tuple[Array, Array, Array]:
         """Returns the gain, the mean and the bias of a BatchNormalization, shaped to broadcast."""
@@ -95,7 +114,9 @@ class RegionTensors:
             return result
         if node.op_type == "BatchNormalization" and is_first:
             gain, mean, bias = self.channel_terms(node)
-            return (result - bias) / gain + mean
+            before = result / gain
+            before += mean - bias / gain
+            return before
         if node.op_type not in ("Add", "Mul", "Div") or node.inputs[0] is node.inputs[1]:
             return None
         other = self.value(node.inputs[1 if is_first else 0])

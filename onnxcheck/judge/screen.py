@@ -18,12 +18,12 @@ from onnxcheck.numerics.distance import inner, zero_flips
 from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, Value
-from onnxcheck.oracle.slicing import slices
+from onnxcheck.oracle.slicing import Slice, slices
+from onnxcheck.threads import thread_pool
 
 _UNIFORM_VARIANCE = 1 / 3  # of a uniform draw, over the square of its half-width
 
 
-@np.errstate(all="ignore")
 def passes_screen(
     region: Region, inputs: Mapping[str, Value], output: ir.Value, expected: Value, actual: Value
 ) -> bool:
@@ -37,10 +37,18 @@ def passes_screen(
     if expected.size <= thresholds.ZERO_SIGN_MAX_ELEMENTS and zero_flips(expected, actual).size:
         return False
     # An estimate takes many times a tensor's memory, so large ones go a slice at a time, as in the oracle.
-    parts = slices(replace(region, outputs=(output,)), inputs, [[expected]])
-    return all(_passes(region, part.inputs, output, part.of(expected), part.of(actual)) for part in parts)
+    parts = list(slices(replace(region, outputs=(output,)), inputs, [[expected]]))
+
+    def passes(part: Slice) -> bool:
+        return _passes(region, part.inputs, output, part.of(expected), part.of(actual))
+
+    if len(parts) == 1:
+        return passes(*parts)
+    with thread_pool() as pool:
+        return all(pool.map(passes, parts))
 
 
+@np.errstate(all="ignore")
 def _passes(
     region: Region, inputs: Mapping[str, Value], output: ir.Value, expected: Value, actual: Value
 ) -> bool:
@@ -52,23 +60,25 @@ def _passes(
         return False
     if allowance is None:
         return False
-    errors = np.abs(actual - expected) / unit_roundoff(expected.dtype)
-    if not errors.max(initial=0) < np.inf:
-        errors = np.where(expected == actual, 0, errors)  # equal infinities, as in a mask
-    return _is_within(errors, allowance)
+    return _is_within(expected, actual, allowance)
 
 
-def _is_within(errors: Array, allowance: Allowance) -> bool:
+def _is_within(expected: Array, actual: Array, allowance: Allowance) -> bool:
     """Applies the oracle's two tests: one to each element, and one to their rms."""
     # An estimate that overflowed, or is NaN, allows nothing.
     worst, noise = allowance
     if not noise.max(initial=0) < np.inf:
         worst, noise = (np.where(noise < np.inf, each, 0) for each in allowance)
-    if not (errors <= worst).all():
-        return False
-    weights = 1 / np.maximum(worst, np.finfo(errors.dtype).smallest_normal)
-    shares = errors * weights
-    typical = np.broadcast_to(noise * weights * weights, shares.shape)
+    shares = np.atleast_1d(actual - expected)
+    shares /= unit_roundoff(expected.dtype)
+    np.abs(shares, out=shares)
+    if not (shares <= worst).all():
+        shares[np.atleast_1d(expected == actual)] = 0  # equal infinities, as in a mask
+        if not (shares <= worst).all():
+            return False
+    weights = np.maximum(np.broadcast_to(worst, shares.shape), np.finfo(shares.dtype).smallest_normal)
+    np.reciprocal(weights, out=weights)
+    shares *= weights
     # The oracle's limit is for both errors together, and the reference's may be typical.
     limit = thresholds.NOISE_MAX_RATIO - 1
-    return inner(shares, shares) <= limit**2 * _UNIFORM_VARIANCE * float(typical.sum(dtype=np.float64))
+    return inner(shares, shares) <= limit**2 * _UNIFORM_VARIANCE * inner(noise * weights, weights)

@@ -12,6 +12,8 @@ from onnxcheck.numerics.dtypes import Array, is_float
 from onnxcheck.numerics.maps import table_of
 
 _CHUNK = 2**16  # elements at a time, so that temporaries stay in the cache
+_PIECE = 2**12
+_BITS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}  # by the bytes of an element
 
 
 def identical(expected: object, actual: object) -> bool:
@@ -31,7 +33,7 @@ def zero_flips(expected: Array, actual: Array) -> Array:
         return np.zeros(0, int)
     places = [np.zeros(0, int)]
     for number, (one, other) in enumerate(_chunks(expected, actual)):
-        if (zero := one == 0).any():
+        if (zero := one == 0).any() and (zero := zero & (_bits(one) != _bits(other))).any():
             flipped = zero & (other == 0) & (np.signbit(one) != np.signbit(other))
             places.append(np.flatnonzero(flipped) + number * _CHUNK)
     return np.concatenate(places)
@@ -82,9 +84,13 @@ def _chunks(e: Array, a: Array) -> Iterator[tuple[Array, Array]]:
 def same_bytes(e: Array, a: Array) -> bool:
     if e.dtype.hasobject:
         return np.array_equal(e, a)
-    if e.size <= _CHUNK:
+    if e.size <= _CHUNK or e.itemsize not in _BITS:
         return e.tobytes() == a.tobytes()
-    return all(one.tobytes() == other.tobytes() for one, other in _chunks(e, a))
+    return all((one == other).all() for one, other in _chunks(_bits(e), _bits(a)))
+
+
+def _bits(array: Array) -> Array:
+    return array.view(_BITS[array.itemsize])
 
 
 def working_type(array: Array) -> np.dtype[Any]:
@@ -117,9 +123,13 @@ def _distance(e: Array | None, a: Array | None) -> float:
     return error / norm if norm else error if error == math.inf else float(error > 0)
 
 
+@np.errstate(all="ignore")
 def inner(one: Array, other: Array) -> float:
-    """Not through BLAS, whose threads would spin against the workers."""
-    return float(np.einsum("i,i", one.ravel().conj(), other.ravel()).real)
+    """Returns the dot product, from pieces too short for BLAS's threads, which would spin against the workers."""
+    one, other = one.ravel().conj(), other.ravel()
+    whole = one.size - one.size % _PIECE
+    pieces = one[:whole].reshape(-1, 1, _PIECE) @ other[:whole].reshape(-1, _PIECE, 1)
+    return float((pieces.sum() + one[whole:] @ other[whole:]).real)
 
 
 def l2(array: Array) -> float:

@@ -190,10 +190,14 @@ def dot(
     """`multiply(a, b) + bias` for floats. `multiply` sums up to `terms` products into each result."""
     arithmetic = current()
     arithmetic.multiplied, typical = True, arithmetic.noise is not None
-    value = multiply(a.value, b.value) * arithmetic.gain
+    value = multiply(a.value, b.value)
+    if arithmetic.gain != 1:
+        value = value * arithmetic.gain
     if bias is not None:
         broadcast_shape(value.shape, bias.shape)
         value = value + bias.value
+    if arithmetic.rough:
+        return Interval(value, value, value, a.dtype)
     if arithmetic.values_only:
         return rounded(Interval.of(value, a.dtype))
     size_a, size_b = a.magnitude, b.magnitude

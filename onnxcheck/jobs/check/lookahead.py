@@ -8,7 +8,6 @@ if it is not the batch's own (`regions`).
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
 
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.batches import Shares, can_be_linked, start_batch, weight_of
@@ -19,6 +18,7 @@ from onnxcheck.graph.declarations import axis_sizes
 from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.graph.region import Region
 from onnxcheck.graph.save import INLINE_BYTES
+from onnxcheck.jobs.check.judging import Foreseen, Prejudged, judged_ahead
 from onnxcheck.jobs.check.reference_run import (
     CROWDING_BYTES,
     NODES,
@@ -27,50 +27,47 @@ from onnxcheck.jobs.check.reference_run import (
     Expected,
     ReferenceRun,
 )
+from onnxcheck.judge.judgement import Policy
 from onnxcheck.numerics.distance import identical
 
 _COMPILED = 16  # a batch is this many times as large for a backend that compiles each
 
 
-class Foreseen(NamedTuple):
-    """What a batch has shown of one region."""
-
-    seen: Observation
-    again: Callable[[], Outcome | None]  # runs the candidate's batch once more
-    give_up: Callable[[], None]  # has all later regions run alone
-
-
 class Lookahead:
     """Serves one sample of a plan without control flow. `tensors` are the host's, as they are at each step."""
 
-    def __init__(self, pair: Pair, plan: Plan, tensors: Mapping[str, Value], *, keep: bool) -> None:
+    def __init__(
+        self, pair: Pair, policy: Policy, plan: Plan, tensors: Mapping[str, Value], *, keep: bool
+    ) -> None:
         self._pair, self._plan, self._tensors, self._keep = pair, plan, tensors, keep
+        self._policy = policy
         self._positions = {step: position for position, step in enumerate(plan.steps)}
         shapes = {name: getattr(data, "shape", ()) for name, data in tensors.items()}
         self._axes = axis_sizes(plan.model.graph, shapes)
-        self._coming: Iterator[Foreseen | None] = iter(())
+        self._coming: Iterator[Prejudged | None] = iter(())
         self._is_off = False
         #: The batches on which the candidate has failed.
         self.failed: list[tuple[Batch, Failure]] = []
 
-    def take(self, step: Step, inputs: Mapping[str, Value]) -> Foreseen | None:
+    def take(self, step: Step, inputs: Mapping[str, Value]) -> Prejudged | None:
         """Returns what is known of the next checked step, or None if it has to run alone."""
         if self._is_off or not _can_be_batched(step):
             return None
         try:
-            foreseen = next(self._coming)
+            known = next(self._coming)
         except StopIteration:
             steps = self._plan.steps
             rest = (steps[position] for position in range(self._positions[step], len(steps)))
-            self._coming = self._through(each.region for each in takewhile(_can_be_batched, rest))
-            foreseen = next(self._coming)
-        if foreseen and not all(
-            x is inputs[k] or identical(x, inputs[k]) for k, x in foreseen.seen.inputs.items()
+            regions = (each.region for each in takewhile(_can_be_batched, rest))
+            self._coming = judged_ahead(self._through(regions), self._policy)
+            known = next(self._coming)
+        if known and not all(
+            x is inputs[k] or identical(x, inputs[k]) for k, x in known.foreseen.seen.inputs.items()
         ):
             # An earlier region has passed on other values than the reference's first ones.
             self._give_up()
             return None
-        return foreseen
+        return known
 
     def _through(self, regions: Iterator[Region]) -> Iterator[Foreseen | None]:
         """Yields an item for each region, at least up to the first that the reference fails on."""
@@ -125,7 +122,7 @@ class Lookahead:
                 yield None
             else:
                 seen = Observation(each.region, each.inputs, each.outputs, actual)
-                yield Foreseen(seen, partial(again, position), self._give_up)
+                yield Foreseen(seen, each.size, partial(again, position), self._give_up)
 
     def _outcomes(self, batch: Batch, shares: Shares | Failure) -> Sequence[Outcome | None]:
         if not isinstance(shares, Failure):

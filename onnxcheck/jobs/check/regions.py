@@ -21,7 +21,8 @@ from onnxcheck.graph.batch import Batch
 from onnxcheck.graph.plan import Step
 from onnxcheck.graph.region import Region, as_declared, attribute_values, name_of
 from onnxcheck.jobs.check.host import Host
-from onnxcheck.jobs.check.lookahead import Foreseen, Lookahead
+from onnxcheck.jobs.check.judging import Foreseen, Prejudged
+from onnxcheck.jobs.check.lookahead import Lookahead
 from onnxcheck.jobs.check.map_nodes import MapSteps, is_map_node
 from onnxcheck.jobs.check.sample_run import SampleRun
 from onnxcheck.jobs.check.suspects import Suspects
@@ -64,7 +65,7 @@ class RegionChecker:
 
         def preview(tensors: Mapping[str, Value]) -> None:
             nonlocal ahead
-            ahead = Lookahead(self.pair, host.plan, tensors, keep=keep)
+            ahead = Lookahead(self.pair, self.policy, host.plan, tensors, keep=keep)
 
         def visit(step: Step, inputs: dict[str, Value]) -> list[Value]:
             if step.role != "checked":
@@ -118,13 +119,13 @@ class RegionChecker:
         step: Step,
         region: Region,
         inputs: Mapping[str, Value],
-        foreseen: Foreseen | None = None,
+        known: Prejudged | None = None,
     ) -> list[Value]:
         """Checks the step's region, or one node of it."""
-        seen = foreseen.seen if foreseen else self.pair.observe(region, inputs, keep=True)
-        judgement = judge_region(seen, self.policy)
-        if foreseen and judgement.status != "pass" and not seen.failed:
-            seen, judgement = self._confirmed(foreseen, judgement)
+        seen = known.foreseen.seen if known else self.pair.observe(region, inputs, keep=True)
+        judgement = known.judgement() if known else judge_region(seen, self.policy)
+        if known and judgement.status != "pass" and not seen.failed:
+            seen, judgement = self._confirmed(known.foreseen, judgement)
         if (
             len(region.nodes) > 1
             and seen.failed
