@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import PureWindowsPath
+from contextlib import contextmanager
+from mmap import ACCESS_READ, mmap
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 # For each message of onnx.proto on the way to a tensor: its fields that lead on, and the messages in them.
@@ -15,7 +17,7 @@ _LEADS_TO = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
 }
 _DATA_FIELDS = (4, 5, 7, 9, 10, 11)  # of a tensor: raw_data, and the packed lists of numbers
-_EXTERNAL_DATA = 13
+_NAME, _EXTERNAL_DATA = 8, 13
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # of a model, of a graph, of a tensor
 _VARINT, _WITH_LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
@@ -43,6 +45,26 @@ def external_data(model: memoryview) -> dict[str, list[Span]]:
                 Span(start, start + int(entries.get("length", 0)))
             )
     return files
+
+
+def initializer_names(model: memoryview) -> set[str]:
+    """Returns the names of the main graph's initializers."""
+    graphs = (span for number, span in _fields(model, Span(0, len(model))) if number == _GRAPH)
+    tensors = (span for graph in graphs for number, span in _fields(model, graph) if number == _INITIALIZER)
+    return {
+        _text(model, span) for tensor in tensors for number, span in _fields(model, tensor) if number == _NAME
+    }
+
+
+@contextmanager
+def mapped(file: Path) -> Iterator[memoryview]:
+    """Yields the bytes of a file that is not empty, without reading them."""
+    with (
+        file.open("rb") as opened,
+        mmap(opened.fileno(), 0, access=ACCESS_READ) as data,
+        memoryview(data) as view,
+    ):
+        yield view
 
 
 def without_weights(model: memoryview, least: int) -> tuple[bytes, dict[int, Span]]:

@@ -1,11 +1,14 @@
-"""Threads for work on large arrays, during which NumPy lets other threads run."""
+"""Threads, for work on large arrays and for waiting on a worker. During both, Python lets other threads run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 _MOST = 4  # each has temporaries of its own, and beyond a few they wait for the interpreter
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -16,3 +19,14 @@ def thread_pool() -> Iterator[Executor]:
         yield pool
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def meanwhile(work: Callable[[], T], interrupt: Callable[[], None]) -> Iterator[Callable[[], T]]:
+    """Starts work on another thread, and yields what waits for its result. On Ctrl-C, `interrupt` must end it."""
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(work).result
+        except KeyboardInterrupt:
+            interrupt()
+            raise

@@ -152,6 +152,15 @@ class Alignment:
         expected = self.original.store[site.original] if self.was_rerun(site) else self.original[output]
         return expected, expected if site.copied else site.view.decode(self.computed(value))
 
+    def error_of(self, site: Site, *, keep: bool = False) -> float:
+        """Measures a site whose converted nodes have run. The original's run again if its inputs were altered."""
+        if altered := self.altered_inputs(site):
+            inputs = {value: self.original[value] for value in site.original.inputs} | altered
+            again = self.original.runner.run(site.original, inputs.__getitem__, keep=keep)
+            recorded = self.original[site.original.outputs[0]]
+            self.original.store[site.original] = recorded if isinstance(again, Failure) else again[0]
+        return distance(*self.results(site))
+
     def drift(self, value: ir.Value) -> float:
         """Returns how far a paired tensor is from its twin when the converted model runs on its own results."""
         if value not in self.converted:

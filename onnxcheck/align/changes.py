@@ -10,12 +10,14 @@ from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
 from onnxcheck.align.classical import site_changes
 from onnxcheck.align.control_flow import own_name
-from onnxcheck.align.narrowing import CONVERTERS
+from onnxcheck.align.narrowing import CONVERTERS, types_in
 from onnxcheck.align.node_changes import Change, describe_difference, fixed_data, node_changes
 from onnxcheck.align.sameness import draws, same_distribution, same_op
 from onnxcheck.graph.meaning import op_of
+from onnxcheck.numerics.distance import distance
 
 _SHOWN_OPS = 6
+_DRAWING_FROM_VALUES = ("Bernoulli", "Dropout", "Multinomial")
 
 
 def changes(alignment: Alignment, site: Site, *, is_wrong: bool = True) -> list[Change]:
@@ -64,13 +66,33 @@ def dropped(alignment: Alignment, site: Site) -> list[ir.Node]:
 
 
 def draw_changed(alignment: Alignment, site: Site) -> list[Change]:
-    """Returns what changed in a site that ends in a random node, of which only the settings can be compared."""
+    """Returns what changed in a site that ends in a random node: its settings, or the tensor that it draws from."""
     original, converted = site.original.nodes[-1], site.converted.nodes[-1]
     if not same_distribution(original, converted):
         return [Change("op", f"{original.op_type} became {converted.op_type}")]
     if not draws(original):
         return [Change("op", f"{original.op_type} became random")]
-    return list(node_changes(alignment, original, converted, 0, ("seed", "dtype", "shape", "input")))
+    changed = list(node_changes(alignment, original, converted, 0, ("seed", "dtype", "shape", "input")))
+    return changed or list(_source_changed(alignment, original, converted))
+
+
+def _source_changed(alignment: Alignment, original: ir.Node, converted: ir.Node) -> Iterator[Change]:
+    """Compares the values that two random nodes read, since no result of theirs shows a fault in those."""
+    if original.op_type not in _DRAWING_FROM_VALUES or not same_op(original, converted):
+        return
+    was, now, limit = original.inputs[0], converted.inputs[0], thresholds.NO_BOUND_MAX_ERROR
+    assert was and now
+    if now in alignment.twins:
+        read = alignment.original[alignment.twins[now].original]
+    elif now in alignment.keys:
+        read = alignment.computed(now)
+        if any(each.is_quantized for each in types_in([now.producer() or converted])):
+            limit = thresholds.RELATED_MAX_GAP
+    else:
+        return
+    right = alignment.original[was]
+    if distance(right, read.astype(right.dtype)) > limit:
+        yield Change("operand", f"it reads {_names([now])}, which has other values than {_names([was])}")
 
 
 def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], list[ir.Node]]:

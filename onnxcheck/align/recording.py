@@ -23,10 +23,11 @@ from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.region import is_constant, name_of, subgraphs
+from onnxcheck.graph.weights import weight_of
 
 # A segment runs as one session, which holds its weights and returns all its tensors at once.
 _SEGMENT_NODES = 32
-_SEGMENT_BYTES = 64 << 20
+SEGMENT_BYTES = 64 << 20
 _FIRST_MODERN_SCAN = 9  # the opset from which Scan has no batch axis
 
 
@@ -111,8 +112,8 @@ class _Recorder:
         # Within a session, a runtime may hand a narrow result on in float32. Then what follows would depend on
         # where the segments happen to end.
         runs_alone |= bool(narrow_float(types_in([node])))
-        weight = sum(_bytes(value) for value in self._graph.carve([node], []).constants)
-        is_full = len(self._waiting) >= _SEGMENT_NODES or self._waiting_bytes + weight > _SEGMENT_BYTES
+        weight = weight_of(self._graph.carve([node], []))
+        is_full = len(self._waiting) >= _SEGMENT_NODES or self._waiting_bytes + weight > SEGMENT_BYTES
         if runs_alone or is_full:
             self._run_waiting()
         self._waiting.append(node)
@@ -177,8 +178,3 @@ class _Recorder:
             trace.borrowed[own] = lent
             if fits(own, lent):
                 trace.store[own] = lender[lent].astype(trace[own].dtype)
-
-
-def _bytes(value: ir.Value) -> int:
-    tensor = value.const_value
-    return 0 if tensor is None or tensor.dtype == ir.DataType.STRING else tensor.nbytes

@@ -66,6 +66,11 @@ class Signature:
                 raise self._lacking(value, originals)
         return {name: _view(feeds[name], originals[name], value) for name, value in given.items()}
 
+    def encoded(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
+        """Returns the original's inputs as the converted model takes them. Raises `Rejected`."""
+        views = self.views(feeds)
+        return {name_of(self.inputs[name]): view.encode(feeds[name]) for name, view in views.items()}
+
     def _lacking(self, value: ir.Value, originals: Mapping[str, ir.Value]) -> Rejected:
         """Returns the rejection for an input that gets no value. It may be one that was renamed and changed."""
         left = [x for name, x in originals.items() if name not in self.inputs and not x.is_initializer()]

@@ -42,6 +42,10 @@ class Store(AbstractContextManager["Store"]):
         return key in self._items
 
     def __setitem__(self, key: Hashable, data: Value) -> None:
+        with self._lock:
+            self._put(key, data)
+
+    def _put(self, key: Hashable, data: Value) -> None:
         size = data.nbytes if isinstance(data, np.ndarray) and not data.dtype.hasobject else 0
         if size <= max(self._room, _SMALL):
             self._items[key], self._room = data, self._room - size

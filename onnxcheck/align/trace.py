@@ -9,6 +9,8 @@ from onnxcheck.align.region_runner import RegionRunner
 from onnxcheck.align.store import Store
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
+from onnxcheck.graph.batch import may_be_merged
+from onnxcheck.graph.traced import call_of
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class Trace:
     def has_detour(self) -> bool:
         """Whether an If was sent against its own condition, so that the model run whole goes another way."""
         return any(x.condition in self and bool(self[x.condition]) != x.then for x in self.branches.values())
+
+    @property
+    def ran_node_by_node(self) -> bool:
+        """Whether its tensors are known not to depend on where its segments end."""
+        is_apart = not any(may_be_merged(node) or call_of(node) for node in self.graph.nodes)
+        return self.runner.worker.runs_node_by_node and is_apart
 
     def __contains__(self, value: ir.Value) -> bool:
         return value in self.store

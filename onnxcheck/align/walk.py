@@ -18,7 +18,6 @@ from onnxcheck.align.sameness import same_op
 from onnxcheck.align.trace import Trace
 from onnxcheck.align.twins import Clues, Guidance, TwinChooser
 from onnxcheck.backends.outcome import Failure
-from onnxcheck.numerics.distance import distance
 
 
 class _History(NamedTuple):
@@ -170,11 +169,4 @@ class Walk:
         )
         if history.failure:
             return replace(site, error=math.inf, failure=history.failure)
-        expected = alignment.original[site.original.outputs[0]]
-        altered = alignment.altered_inputs(site)
-        if altered:
-            inputs = {x: alignment.original[x] for x in site.original.inputs} | altered
-            again = alignment.original.runner.run(site.original, inputs.__getitem__)
-            expected = expected if isinstance(again, Failure) else again[0]
-            alignment.original.store[site.original] = expected
-        return replace(site, error=distance(expected, site.view.decode(alignment.computed(value))))
+        return replace(site, error=alignment.error_of(site))

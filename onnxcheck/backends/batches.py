@@ -12,7 +12,7 @@ from onnxcheck.backends.worker import Job, Worker
 from onnxcheck.graph.batch import Batch, Chain
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import INLINE_BYTES, fitting_shape
-from onnxcheck.graph.weights import StoredTensor
+from onnxcheck.graph.weights import StoredTensor, weight_of
 
 #: The outputs of each region, or None for one that has to run alone, since it is not clear where it ran.
 Shares = list[Outputs | None]
@@ -44,12 +44,6 @@ def start_chain(
     feeds = {name_of(value): tensors[name_of(value)] for value in chain.inputs}
     key = (Chain, *chain.regions, *(_declared(x, feeds[name_of(x)]) for x in chain.inputs)) if keep else None
     return worker.start(_job(worker, chain, feeds, key))
-
-
-def weight_of(region: Region) -> int:
-    """Returns the bytes of a region's constants."""
-    tensors = (value.const_value for value in region.constants)
-    return sum(x.nbytes for x in tensors if x is not None and x.dtype != ir.DataType.STRING)
 
 
 def can_be_linked(region: Region) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxcheck.backends.base import Backend, Program, Session, Unsupported, Value
 from onnxcheck.numerics import dtypes
+from onnxcheck.protobuf import initializer_names, mapped
 
 try:
     import openvino as ov
@@ -31,13 +32,15 @@ _PRECISION = "INFERENCE_PRECISION_HINT"
 
 
 class OpenVinoSession(Session):
-    def __init__(self, compiled: Any) -> None:
-        self._compiled = compiled
+    def __init__(self, compiled: Any, constants: set[str]) -> None:
+        self._compiled, self._constants = compiled, constants
         self._request = compiled.create_infer_request()
 
     def run(self, feeds: Mapping[str, Value]) -> Sequence[Value]:
         if not all(isinstance(value, np.ndarray) for value in feeds.values()):
             raise Unsupported("OpenVINO takes only tensors")
+        if not self._constants.isdisjoint(feeds):
+            raise Unsupported("OpenVINO takes no value for an input that has a default")
         try:
             # A port has the names of every tensor that was merged into it, or only that of a Dropout's result.
             ports = self._compiled.inputs
@@ -80,7 +83,9 @@ class OpenVinoBackend(Backend):
     def load(self, program: Program) -> Session:
         try:
             model = self.core.read_model(str(program) if isinstance(program, Path) else program)
-            return OpenVinoSession(self.core.compile_model(model, self.device, self.options))
+            compiled = self.core.compile_model(model, self.device, self.options)
+            with mapped(program) if isinstance(program, Path) else memoryview(program) as data:
+                return OpenVinoSession(compiled, initializer_names(data))
         except Exception as error:
             raise _classified(error) from None
 

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from onnxcheck.backends.ort_passes import pass_names
 from onnxcheck.backends.providers import how_to_get, plain, precision_of, traits_of
 from onnxcheck.backends.sessions import CAPACITY
 from onnxcheck.backends.trial import TRIAL, TRIAL_FEEDS
-from onnxcheck.protobuf import external_data
+from onnxcheck.protobuf import external_data, mapped
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 LEVELS = {
@@ -253,11 +252,7 @@ def _is_light(file: Path) -> bool:
     """Tells whether a second copy of a model's weights takes no more memory than a worker's sessions may."""
     if file.stat().st_size > CAPACITY:
         return False
-    with (
-        file.open("rb") as opened,
-        mmap(opened.fileno(), 0, access=ACCESS_READ) as data,
-        memoryview(data) as view,
-    ):
+    with mapped(file) as view:
         return not external_data(view)
 
 

@@ -15,6 +15,7 @@ from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.outline import outline, with_weights
 from onnxcheck.graph.region import Region, name_of
 from onnxcheck.graph.save import INLINE_BYTES, declare, region_bytes, region_skeleton, weight_bytes, write
+from onnxcheck.graph.weights import weight_of
 
 
 class Scratch(ExitStack):
@@ -28,7 +29,7 @@ class Scratch(ExitStack):
 
     def of_region(self, region: Region, feeds: Mapping[str, Value]) -> Program:
         tensors = {name_of(x): x.const_value for x in region.constants if x.const_value is not None}
-        if sum(x.nbytes for x in tensors.values() if x.dtype != ir.DataType.STRING) <= INLINE_BYTES:
+        if weight_of(region) <= INLINE_BYTES:
             return region_bytes(region, feeds)
         proto = region_skeleton(region, feeds)
         proto.graph.initializer.extend(

@@ -9,7 +9,19 @@ from onnxcheck.errors import InputError
 LEVELS = ("none", "basic", "extended", "all")
 
 _CHOICES = {"opt": LEVELS, "declare": ("f32", "tf32", "bf16", "f16")}
-_OWN_KEYS = ("opt", "disable", "declare", "python", "precision", "ssh", "build")
+_OWN_KEYS = (
+    "opt",
+    "disable",
+    "declare",
+    "python",
+    "precision",
+    "ssh",
+    "build",
+    "threads",
+    "provider",
+    "package",
+    "browser",
+)
 _NOT_THE_BACKENDS = ("python", "declare", "ssh", "build")
 # All that a model file may say about a backend: these choose no program, library or file.
 _STORABLE = {
@@ -17,7 +29,7 @@ _STORABLE = {
     "disable": r"[\w+]+",
     "declare": r"\w+",
     "precision": r"\w+",
-    "provider": "wasm|webgpu",
+    "provider": "(?i:wasm|webgpu)",
 }
 
 

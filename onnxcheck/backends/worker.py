@@ -197,7 +197,18 @@ class Worker:
             self._submit(job)
             again = self._collect(job)
             return replace(again, after=outcome) if isinstance(again, Outputs) else again
+        if isinstance(outcome, Failure) and outcome.kind == "unsupported" and self._runs_as_written(job):
+            return replace(outcome, kind="error")  # the optimiser made a node that its kernel then declined
         return outcome
+
+    def _runs_as_written(self, job: Job) -> bool:
+        """Tells whether a job that has loaded gets through on the device with the optimiser off."""
+        level = self._overrides.get("opt") or self.spec.get("opt")
+        if self._running.placement is None or not self.has_optimizer or level == "none":
+            return False
+        with self.configured({"opt": "none"}):
+            outcome = self.run(replace(job, key=None))
+        return isinstance(outcome, Outputs) and not outcome.elsewhere
 
     def hold(self, weights: int) -> None:
         """Keeps the sessions of this many bytes of weights too, for a model whose parts run again and again."""
@@ -207,6 +218,12 @@ class Worker:
         """Frees every session."""
         self._wait()
         self._ask("release", self._evicted(self._sessions.capacity))
+
+    def forget(self, key: Hashable) -> None:
+        """Frees the session of jobs with this key, if there is one."""
+        self._wait()
+        if slot := self._sessions.take(key):
+            self._ask("release", [slot.number])
 
     def placement(self, program: Program, feeds: Mapping[str, Value] | None = None) -> Outputs | Failure:
         """Loads without running, for a model whose run gave no answer. The result has no values."""

@@ -27,7 +27,8 @@ def published_cases() -> Iterator[Case]:
     for test in tests:
         graph, stem = test.model.graph, re.sub(r"_expanded(_ver\d+)?$", "", test.name)
         op_type = op_types[stem] if stem == test.name else f"pattern:{op_types[stem]}_expanded"
-        opset = max((x.version for x in test.model.opset_import if x.domain in ("", "ai.onnx")), default=0)
+        opsets = {x.domain.removeprefix("ai.onnx"): x.version for x in test.model.opset_import}
+        opset = opsets.get("", max(opsets.values(), default=0))
         code = next(
             (code for x in (*graph.input, *graph.output) if (code := x.type.tensor_type.elem_type)), 1
         )

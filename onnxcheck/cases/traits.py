@@ -18,8 +18,8 @@ _INTEGER_BITS = (24, 31, 53)  # that float32, int32 and float64 hold
 
 def traits_of(node: ir.Node, feeds: Mapping[str, Any], opset: int) -> list[str]:
     """An operand that another node makes has only its type and its presence for traits."""
-    known = not node.domain and onnx.defs.has(node.op_type, opset)
-    schema = onnx.defs.get_schema(node.op_type, opset) if known else None
+    known = onnx.defs.has(node.op_type, opset, node.domain)
+    schema = onnx.defs.get_schema(node.op_type, opset, node.domain) if known else None
     formals = [formal.name for formal in schema.inputs] if schema else []
     found = [f"version {schema.since_version}"] if schema else []
     found += [f"{len(node.outputs)} outputs"] * (len(node.outputs) > 1)

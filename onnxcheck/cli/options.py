@@ -49,6 +49,13 @@ def pairs(flag: str, values: Sequence[str], pattern: str, form: str) -> dict[str
     return {name: text for name, _, text in parts}
 
 
+def _feedback(values: Sequence[str]) -> dict[str, str]:
+    feedback = pairs("--feedback", values, r".+", "OUTPUT=INPUT")
+    if len(feedback) < len(set(values)):
+        raise InputError("--feedback: an output can be fed back to one input only")
+    return feedback
+
+
 def _dims(values: Sequence[str]) -> dict[str, int]:
     return {name: int(size) for name, size in pairs("--dim", values, r"\d+", "NAME=N").items()}
 
@@ -95,7 +102,7 @@ steps = together(
         "--feedback",
         "OUTPUT=INPUT",
         "State that each step hands to the next. Repeatable.",
-        lambda values: pairs("--feedback", values, r".+", "OUTPUT=INPUT"),
+        _feedback,
     ),
 )
 gates = together(

@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    state: Literal["PASSED", "FAILED", "MISTRUSTED", "UNIMPLEMENTED"]
+    state: Literal["PASSED", "FAILED", "MISTRUSTED"]
     reason: str = ""
     mismatches: tolerance.Mismatches | None = None
 

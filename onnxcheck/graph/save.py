@@ -11,7 +11,7 @@ from onnx_ir import serde
 
 from onnxcheck.files import StrPath, staged
 from onnxcheck.graph.region import Region, name_of
-from onnxcheck.graph.weights import StoredTensor, weights
+from onnxcheck.graph.weights import StoredTensor, bytes_of, weights
 from onnxcheck.numerics.dtypes import pack
 from onnxcheck.protobuf import as_varint
 
@@ -32,7 +32,7 @@ def write(model: ir.Model, path: Path) -> None:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    return sum(tensor.nbytes for tensor in weights(model) if tensor.dtype != ir.DataType.STRING)
+    return bytes_of(weights(model))
 
 
 def empty_model(opsets: Mapping[str, int]) -> onnx.ModelProto:

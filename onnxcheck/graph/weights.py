@@ -1,7 +1,7 @@
 """A model's weights. Those in a file are read each time that they are needed, so that they are never held."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxcheck.errors import InputError
 from onnxcheck.graph.defects import InvalidModel
-from onnxcheck.graph.region import all_graphs
+from onnxcheck.graph.region import Region, all_graphs
 from onnxcheck.numerics import dtypes
 from onnxcheck.protobuf import Span
 
@@ -106,3 +106,13 @@ def _read(file: Path, offset: int, dtype: ir.DataType, shape: tuple[int, ...]) -
     element = dtypes.from_onnx(dtype)
     raw = np.fromfile(file, np.uint8, dtypes.packed_size(element, int(np.prod(shape))), offset=offset)
     return ir.Tensor(dtypes.unpack(raw, element, shape), dtype)
+
+
+def bytes_of(tensors: Iterable[ir.TensorProtocol | None]) -> int:
+    """Returns the size of some constants, but for strings, whose size takes a pass over them."""
+    return sum(x.nbytes for x in tensors if x is not None and x.dtype != ir.DataType.STRING)
+
+
+def weight_of(region: Region) -> int:
+    """Returns the bytes of a region's constants."""
+    return bytes_of(value.const_value for value in region.constants)

@@ -50,8 +50,8 @@ class Scoreboard:
         figures = self.figures.lowest()
         if self.steps and self.steps.generation():
             figures |= token_figures(self.steps.tallies)
-        if self.steps and self.steps.gap:
-            ledger.leave_out(self.steps.gap)
+        for gap in filter(None, (self.steps.gap, self.steps.lapse) if self.steps else ()):
+            ledger.leave_out(gap)
         if isinstance(self._loop, FeedbackLoop) and (left := self._loop.samples[self._loop.count :]):
             ledger.leave_out(Gap(f"{count(len(left), 'sample')} after the last step of --generate"))
         for option in self._gates.unmeasured(figures):

@@ -83,7 +83,8 @@ class Settings:
 
     def with_default_search(self, search: bool | None, inputs: object) -> "Settings":
         """Returns settings that search if `search` says so, or else if the user has not said what to run."""
-        is_told = inputs or self.generate or self.feedback or self.prompt is not None
+        has_inputs = bool(inputs) if isinstance(inputs, Sequence | Mapping) else inputs is not None
+        is_told = has_inputs or self.generate or self.feedback or self.prompt is not None
         return replace(self, search=not is_told if search is None else search)
 
     def step_options(self) -> list[str]:

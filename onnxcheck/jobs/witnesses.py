@@ -1,5 +1,6 @@
 """Adds to each reproducer its witness: the generated inputs of the whole model that show the finding."""
 
+import dataclasses
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnxcheck.jobs.settings import Settings
 from onnxcheck.localize.readme import facts, markdown, title
 
 WITNESS = "inputs.npz"
+_SEVERAL = "several samples"
 _WITHHELD = (
     "--anonymize leaves out the witness, which would show the model's input names, sizes and value ranges"
 )
@@ -34,6 +36,8 @@ def add_witnesses(
     command = [*_command(report, settings), *options]
     for number, finding in enumerate(report.findings):
         sample = samples[finding.sample]
+        if finding.gate and sum(not each.generated for each in samples) > 1:  # its figure is of them all
+            sample = dataclasses.replace(sample, label=_SEVERAL)
         if not settings.anonymize:
             words = [*command, *settings.step_options()] if finding.gate else command
             report.findings[number] = _completed(finding, sample, Path(settings.reproducers), words)
@@ -69,7 +73,7 @@ def _write(place: Path, opening: str, sample: Sample, command: Sequence[str], fo
         )
     elif sample.is_example:
         inputs, text = "", "The module's example shows the fault."
-    elif Path(sample.label).exists():
+    elif sample.label != _SEVERAL and Path(sample.label).exists():
         inputs, text = sample.label, "The inputs that were given show the fault."
     else:
         inputs, text = "INPUTS", "`INPUTS` stands for the inputs that were given."

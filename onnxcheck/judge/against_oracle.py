@@ -92,6 +92,7 @@ class _SideJudge:
         self._wrong: _Worst | None = None
         self._zero_sign: _Worst | None = None  # of a zero that arithmetic made
         self._wide_bounds = False
+        self._has_bounds = False  # for any element
         self._inaccuracies: set[str] = set()  # the explanation of each error that was excused
         self._open_cases: set[str] = set()
         self._norms: dict[str, tuple[float, float]] = {}  # by output: of the errors, and of the right values
@@ -129,10 +130,13 @@ class _SideJudge:
         for case in sorted(self._open_cases):
             message = f"the spec leaves open {case}, so any result passes there"
             judgement = judgement.noting(Note(kind="unspecified", message=message))
+        if self._open_cases and not self._has_bounds and judgement.status == "pass":
+            judgement = replace(judgement, vacuous="the spec leaves the whole result open on these inputs")
         return replace(judgement, zero_sign=self._symptom(self._zero_sign), left_open=bool(self._open_cases))
 
     def _test(self, output: str, tests: TensorTests, part: Slice) -> None:
         worst = self._wrong_values(output, tests, part)
+        self._has_bounds = self._has_bounds or not tests.right.free.all()
         self._wide_bounds |= not worst and tests.passes_only_on_wide_bounds()
         if flips := tests.wrong_zero_signs():
             zero = _Worst.of(output, flips, tests, part)

@@ -50,7 +50,9 @@ def judge_values(
     sides = _Sides(region, inputs, results, policy)
     judgement = replace(sides.judge(), differences=sides.differences)
     if judgement.status == "pass":
-        judgement = replace(judgement, vacuous=vacuity(region, next(iter(results.values()))))
+        judgement = replace(
+            judgement, vacuous=vacuity(region, next(iter(results.values()))) or judgement.vacuous
+        )
     roundings = name_roundings(region, inputs, results) if sides.unequal or judgement.symptom else ""
     return judgement.noting(Note(kind="rounding", message=roundings)) if roundings else judgement
 
@@ -138,7 +140,11 @@ class _Sides:
         faults = [side.symptom for side in sides.values() if side.symptom]
         if not faults:
             doubtful = next((side for side in sides.values() if side.doubt), None)
-            return replace(doubtful, notes=()) if doubtful else Judgement()
+            return (
+                replace(doubtful, notes=())
+                if doubtful
+                else Judgement(vacuous=max(x.vacuous for x in sides.values()))
+            )
         symptom = faults[0]
         if len(faults) == 2 and self.policy.screen and self._agree_on(symptom):
             # Two runtimes against the oracle is not what was asked, and the oracle can be wrong too.

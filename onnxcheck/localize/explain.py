@@ -132,6 +132,10 @@ class Explainer:
             if any(node.domain == ML for node in submodel.nodes):
                 remark = f"no reproducer: the attributes of {ML} hold the model's weights, and cannot be anonymized"
                 return replace(finding, remarks=[*remarks, remark])
+            if any(node.op_type in ("StringNormalizer", "TfIdfVectorizer") for node in submodel.nodes):
+                return replace(
+                    finding, remarks=[*remarks, "no reproducer: a vocabulary cannot be anonymized"]
+                )
             submodel, kept = neutral(submodel, predicate)
             if kept:
                 remarks.append(f"the fault needs the real values of {', '.join(kept)} in the reproducer")

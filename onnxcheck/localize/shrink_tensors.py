@@ -41,8 +41,9 @@ def smaller_tensors(submodel: Submodel, predicate: Predicate) -> Iterator[Submod
 def neutral(submodel: Submodel, predicate: Predicate) -> tuple[Submodel, list[str]]:
     """Replaces names and values. Also returns the tensors that kept their values, since the fault needs them."""
     anonymous = _with_neutral_names(submodel)
-    rng, kept = np.random.default_rng(0), []
-    for name, array in _arrays(anonymous).items():
+    rng, arrays = np.random.default_rng(0), _arrays(anonymous)
+    kept = [name for name in anonymous.needs if name not in arrays]  # sequences and maps
+    for name, array in arrays.items():
         if array.dtype == np.int64 and array.size <= _SHAPE_LENGTH and name in anonymous.constants:
             continue  # shapes and axes are structure
         options = (_with_arrays(anonymous, {name: x}) for x in _stand_ins(array, rng))

@@ -1,5 +1,6 @@
 """Runs a module so that it is left as it was, and so that every run starts from the same state."""
 
+import operator
 import random
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,13 +13,14 @@ import torch
 from onnxcheck.pytorch.memory import block_of
 from onnxcheck.pytorch.tensors import tensors_in
 
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))  # its parameters, buffers, children and hooks
+
 
 def own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, str, torch.Tensor]]:
     """Yields each parameter, buffer and other tensor that a submodule holds, after the names of both."""
     for name, submodule in module.named_modules():
-        attributes = {
-            key: x for key, x in vars(submodule).items() if isinstance(x, torch.Tensor | list | tuple)
-        }
+        own = {key: x for key, x in vars(submodule).items() if key not in _OF_EVERY_MODULE}
+        attributes = {key: x for key, x in own.items() if isinstance(x, torch.Tensor | list | tuple | dict)}
         yield from ((name, *each) for each in submodule.named_parameters(recurse=False))
         yield from ((name, *each) for each in submodule.named_buffers(recurse=False))
         yield from ((name, ".".join(path), tensor) for path, tensor in tensors_in(attributes))
@@ -87,5 +89,9 @@ def _rewrite(tensor: torch.Tensor, saved: torch.Tensor) -> None:
 
 
 def _refill(container: Any, saved: Any) -> None:
+    """Leaves a container alone that has not changed, since a frozen one refuses to be filled."""
+    now, before = ([*x, *(x.values() if isinstance(x, dict) else ())] for x in (container, saved))
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(saved)

@@ -88,7 +88,10 @@ def _edges(node: ir.Node) -> Iterator[Edge]:
     for index, name, rule in ((1, "min", "Max"), (2, "max", "Min")) if node.op_type == "Clip" else ():
         if (limit := operand(node, index, name)) is not None:
             yield Edge(node, x, limit, "bend", rule)
-    if "Norm" in node.op_type and node.op_type not in ("BatchNormalization", "Normalizer", "LpNormalization"):
+    if node.op_type.endswith(("Normalization", "Norm")) and node.op_type not in (
+        "BatchNormalization",
+        "LpNormalization",
+    ):
         yield Edge(node, x, np.asarray(math.sqrt(abs(get("epsilon", 1e-5)))), "floor")
     if len(node.inputs) == 2 and node.op_type in ("Add", "Max", "Min", *COMPARISONS):
         for tensor, other in (node.inputs, node.inputs[::-1]):

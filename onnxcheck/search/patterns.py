@@ -11,6 +11,7 @@ from onnxcheck.inputs.needs import Need
 from onnxcheck.inputs.rehearsal import Fact
 from onnxcheck.inputs.uses import find_uses
 from onnxcheck.numerics.dtypes import Array, is_integer
+from onnxcheck.numerics.interval import span
 from onnxcheck.search.edges import COMPARISONS
 from onnxcheck.search.space import InputSpace
 from onnxcheck.search.trial import Strain, Trial, typical
@@ -118,7 +119,7 @@ class Patterns:
         return start.changed(inputs, step, strain) if inputs else None
 
     def _with_missing(self, x: Array) -> Array:
-        missing = self._space.rng.random(x.shape) < 0.25
+        missing = np.asarray(self._space.rng.random(x.shape) < 0.25)
         missing[(0,) * (x.ndim - 1)] = True
         return np.where(missing, math.nan, x)
 
@@ -168,7 +169,7 @@ class Patterns:
         if ends := {name: x.high for name, x in needs.items() if x and x.low == 0 < x.high < math.inf}:
             inputs = {name: start.feeds[name].copy() for name in ends}
             for name, last in ends.items():
-                inputs[name].flat[[0, -1]] = 0, min(last, np.iinfo(inputs[name].dtype).max)
+                inputs[name].flat[[0, -1]] = 0, min(last, span(inputs[name].dtype)[1])
             yield start.changed(inputs, "the first and the last index")
 
     @staticmethod

@@ -44,12 +44,17 @@ def ensembles(scout: Scout) -> list[Ensemble]:
 
 
 class Splits:
-    """Makes the trials for the tree ensembles of a search. `left_out` counts the splits that got no rows."""
+    """Makes the trials for the tree ensembles of a search."""
 
     def __init__(self, resizer: Resizer) -> None:
         self._resizer, self._scout, self._rng = resizer, resizer.scout, resizer.space.rng
         self._ensembles = ensembles(resizer.scout)
-        self.left_out = 0
+        self._left_out: dict[int, int] = {}  # by the position of the ensemble: the fewest of any start
+
+    @property
+    def left_out(self) -> int:
+        """The number of splits that got no rows."""
+        return sum(self._left_out.values())
 
     def trials(self, start: Trial) -> Iterator[Trial]:
         """Yields trials for each ensemble. Splits that only one model has come first."""
@@ -67,7 +72,7 @@ class Splits:
         features = observe(start)
         sources = {} if features is None else self._columns(start, observe, features)
         if features is None or not sources:
-            self.left_out += sum(splits.size for splits in groups)
+            self._leave_out(ensemble, sum(splits.size for splits in groups))
             # Many random rows still reach most leaves.
             batch = self._resizer.with_rows(start, start.feeds, thresholds.TREE_TRIAL_ROWS)
             yield from [replace(batch, is_decisive=True)] if batch is not start and not ensemble.side else []
@@ -79,13 +84,17 @@ class Splits:
         batch = self._resizer.with_rows(start, {x.input for x in sources.values()}, most_rows)
         rows = len(features) if batch is start else len(batch.feeds[next(iter(sources.values())).input])
         most = rows * (thresholds.TREE_TRIALS_OF_FIXED_SIZE if batch is start else thresholds.TREE_TRIALS)
-        self.left_out += np.setdiff1d(nodes[most:], nodes[:most]).size
+        self._leave_out(ensemble, np.setdiff1d(nodes[most:], nodes[:most]).size)
         for first in range(0, min(nodes.size, most), rows):
             chosen = np.resize(np.arange(first, min(first + rows, nodes.size)), rows)
             wanted = _rows(ensemble.forest, nodes[chosen], values[chosen], width, self._rng)
             inputs = _inputs_for(wanted, batch, sources, observe)
             is_decisive = batch is not start or not first
             yield batch.changed(inputs, _STEP, Strain.EXAGGERATED, is_decisive=is_decisive)
+
+    def _leave_out(self, ensemble: Ensemble, splits: int) -> None:
+        position = next(at for at, each in enumerate(self._ensembles) if each is ensemble)
+        self._left_out[position] = min(splits, self._left_out.get(position, splits))
 
     def _features(self, ensemble: Ensemble, trial: Trial) -> Array | None:
         data = self._scout.tensors(trial, ensemble.side, [ensemble.tensor]).get(ensemble.tensor)

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import takewhile
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.batches import Shares, can_be_linked, start_batch, weight_of
+from onnxcheck.backends.batches import Shares, can_be_linked, start_batch
 from onnxcheck.backends.outcome import Failure, Outcome
 from onnxcheck.backends.pair import Observation, Pair
 from onnxcheck.graph.batch import Batch
@@ -18,6 +18,7 @@ from onnxcheck.graph.declarations import axis_sizes
 from onnxcheck.graph.plan import Plan, Step
 from onnxcheck.graph.region import Region
 from onnxcheck.graph.save import INLINE_BYTES
+from onnxcheck.graph.weights import weight_of
 from onnxcheck.jobs.check.judging import Foreseen, Prejudged, judged_ahead
 from onnxcheck.jobs.check.reference_run import (
     CROWDING_BYTES,

@@ -8,12 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.batches import start_chain, weight_of
+from onnxcheck.backends.batches import start_chain
 from onnxcheck.backends.outcome import Failure, Outputs
 from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.batch import Chain, may_be_merged
 from onnxcheck.graph.plan import Plan
 from onnxcheck.graph.region import Region, as_declared, name_of
+from onnxcheck.graph.weights import weight_of
 
 #: What one session is given: bytes of tensors, bytes of weights, and nodes. Beyond these, a session's own cost is
 #: small beside its work, and memory grows for nothing.

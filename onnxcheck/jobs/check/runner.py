@@ -15,13 +15,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from onnxcheck.backends.base import Value
-from onnxcheck.backends.batches import weight_of
 from onnxcheck.backends.outcome import Outcome
 from onnxcheck.backends.pair import Pair
 from onnxcheck.errors import InputError, Interrupted
 from onnxcheck.findings import Finding, Note, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.plan import Plan, Step
+from onnxcheck.graph.weights import weight_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.check.accumulation import accumulated_errors
 from onnxcheck.jobs.check.host import HostError

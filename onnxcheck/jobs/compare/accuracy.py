@@ -32,6 +32,11 @@ class Accuracy:
         self._written, self._deployed = EndToEnd(), EndToEnd()
         self._worst: _Worst | None = None  # of the errors that are large, or above `max_error`
 
+    def is_worst(self, result: WholeModelResult) -> bool:
+        """Tells whether a sample has a larger error than all that were added."""
+        before = [*self._written.errors.values(), *self._deployed.errors.values()]
+        return max([0.0, *result.errors.values(), *result.deployed_errors.values()]) > max(before, default=0)
+
     def add_sample(
         self, aligned: AlignedSample, judged: Sequence[JudgedSite], result: WholeModelResult, number: int
     ) -> None:

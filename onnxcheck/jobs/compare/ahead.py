@@ -1,9 +1,9 @@
 """Runs the converted model uncut on a worker that would be idle, while its sites are being found."""
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from onnxcheck.align.sameness import runs_once
 from onnxcheck.backends.base import Value
@@ -13,6 +13,7 @@ from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import name_of
 from onnxcheck.jobs.uncut_model import UncutModel
 from onnxcheck.numerics.distance import identical
+from onnxcheck.threads import meanwhile
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,11 @@ class RunAhead:
     """A run that has been started, and its inputs."""
 
     feeds: Mapping[str, Value]
-    outcome: Future[Outcome]
+    outcome: Callable[[], Outcome]
 
     def outputs_for(self, feeds: Mapping[str, Value]) -> Outputs | None:
         """Waits for the run. Returns its outputs, unless it has failed or had other inputs than these."""
-        outcome = self.outcome.result()
+        outcome = self.outcome()
         is_same = self.feeds.keys() == feeds.keys() and all(
             identical(x, feeds[name]) for name, x in self.feeds.items()
         )
@@ -40,9 +41,7 @@ def running_ahead(
         yield None
         return
     own = {name: feeds[name] for name in map(name_of, loaded.model.graph.inputs) if name in feeds}
-    with UncutModel(loaded) as model, ThreadPoolExecutor(1) as pool:
-        try:
-            yield RunAhead(own, pool.submit(idle.run, replace(model.job(own, {}), key=None)))
-        except KeyboardInterrupt:
-            idle.interrupt()
-            raise
+    with UncutModel(loaded) as model:
+        job = replace(model.job(own, {}), key=None)
+        with meanwhile(partial(idle.run, job), idle.interrupt) as outcome:
+            yield RunAhead(own, outcome)

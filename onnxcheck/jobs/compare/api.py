@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from onnxcheck import defaults
@@ -135,7 +136,7 @@ def compare(
             return settle(report, before)
         pinned_dims = {**signature.fixed_dims(), **(dims or {})}
         pinned_shapes = {**signature.fixed_shapes(), **(shapes or {})}
-        if steps := planner.plan():
+        if steps := (planner if inputs else replace(planner, dims=pinned_dims)).plan():
             samples, pinned_shapes = steps.starts(), {**pinned_shapes, **steps.pinned()}
         elif inputs:
             samples = gather_samples(before.model, inputs, dims=dims, shapes=shapes, seed=seed)

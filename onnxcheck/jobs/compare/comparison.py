@@ -1,8 +1,10 @@
 """Holds what one `compare` sets against each other, for the stages that each take it through a sample."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+
+import onnx_ir as ir
 
 from onnxcheck.align.pairing import Pairing
 from onnxcheck.align.signature import Rejected, Signature
@@ -55,27 +57,34 @@ class Comparison:
         return aligner.align(sample, self.goal), judge
 
     @contextmanager
-    def stepping_converted(self) -> Iterator[Stepper]:
+    def stepping_converted(self, first: Sample) -> Iterator[Stepper]:
         """Yields the converted model on the candidate, with the original's names and types."""
+        outputs = self._paired_outputs(first)
 
         def step(feeds: Feeds) -> Feeds | Failure:
             try:
-                views = self.signature.views(feeds)
+                got = run(self.signature.encoded(feeds))
             except Rejected as rejected:
                 return Failure("error", str(rejected))
-            got = run(
-                {name_of(self.signature.inputs[name]): x.encode(feeds[name]) for name, x in views.items()}
-            )
             if isinstance(got, Failure):
                 return got
             originals = {name_of(value): value for value in self.signature.original.outputs}
             return {
                 name: retyped_twin(originals[name], value).view.decode(got[name_of(value)])
-                for name, value in self.signature.outputs.items()
+                for name, value in outputs.items()
             }
 
         with stepping(self.converted, self.pair.candidate) as run:
             yield step
+
+    def _paired_outputs(self, sample: Sample) -> dict[str, ir.Value]:
+        """Returns the converted outputs by the original's names. Values tell apart those that names do not."""
+        outputs = dict(self.signature.outputs)
+        if sum(name in self.signature.guessed for name in outputs) > 1:
+            by_name = {name_of(value): value for value in outputs.values()}
+            with Store() as store, suppress(Rejected):
+                outputs |= {name: by_name[x.name] for name, x in self.align(sample, store)[0].outputs.items()}
+        return outputs
 
     def whole_models(self, aligned: AlignedSample, judged: Sequence[JudgedSite]) -> WholeModelStage:
         """Returns the stage that runs both models uncut on a sample."""

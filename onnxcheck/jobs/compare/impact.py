@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,19 +11,22 @@ import onnx_ir as ir
 
 from onnxcheck import thresholds
 from onnxcheck.align.alignment import Alignment, Site
+from onnxcheck.align.recording import SEGMENT_BYTES
 from onnxcheck.align.region_runner import RegionRunner
-from onnxcheck.align.sameness import draws
+from onnxcheck.align.sameness import draws, runs_once
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
 from onnxcheck.backends.pair import Pair
 from onnxcheck.backends.worker import Worker
 from onnxcheck.graph.region import Region
 from onnxcheck.graph.traced import is_traced
+from onnxcheck.graph.weights import weight_of
 from onnxcheck.jobs.compare.goal import OutputMeter
 from onnxcheck.judge.spread import Noise
 from onnxcheck.numerics.dtypes import is_float_tensor
 
 _BYTES = 128 << 20  # of the results that start together; a few times as much is live
+_NODES = 80  # of a segment; each site has a session of its own for the rest of the one that it is in
 
 State = dict[ir.Value, Value]  # the tensors that differ from the original's, and are still needed
 Graft = Callable[[Site], Value]  # gives the tensor that takes the place of a site's result in the original
@@ -46,6 +49,8 @@ class ImpactMeter:
             for segment in self._trace.segments
         )
         self._segments = list(filter(None, segments))
+        if self._trace.ran_node_by_node:
+            self._segments = list(self._joined(self._segments))
         self._last_read = {
             value: index
             for index, nodes in enumerate(self._segments)
@@ -65,6 +70,18 @@ class ImpactMeter:
     def of_rounding(self, sites: Sequence[Site]) -> dict[Site, float]:
         """Returns the impact of a few roundings of each site's result, after which every node rounds anew."""
         return self._measure(sites, self._with_rounding)
+
+    def _joined(self, segments: Sequence[list[ir.Node]]) -> Iterator[list[ir.Node]]:
+        """Yields longer segments, since few tensors need to come back here."""
+        joined, weights = list[ir.Node](), 0
+        for nodes in segments:
+            weight = weight_of(self._graph.carve(nodes, []))
+            is_apart = any(map(runs_once, (*joined[-1:], *nodes)))
+            if joined and (is_apart or len(joined) >= _NODES or weights + weight > SEGMENT_BYTES):
+                yield joined
+                joined, weights = [], 0
+            joined, weights = joined + nodes, weights + weight
+        yield from filter(None, [joined])
 
     def _measure(self, sites: Sequence[Site], graft: Graft) -> dict[Site, float]:
         reference, candidate = self._pair.reference, self._pair.candidate

@@ -32,7 +32,9 @@ class LaterSteps:
             worker.release()
             worker.hold(weights)
         self._accepted = {
-            x.value: x.site.error for x in judged if x.judgement.status == "pass" and x.site.unit
+            x.value: x.site.error
+            for x in judged
+            if x.judgement.status == "pass" and x.site.unit and not x.judgement.vacuous
         }
         self._doubted = {x.value for x in judged if x.judgement.status != "pass"}
         self._sizes: dict[object, list[tuple[int, ...]]] = {}

@@ -13,7 +13,6 @@ from onnxcheck.align.sameness import runs_once
 from onnxcheck.align.trace import Trace
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.outcome import Failure
-from onnxcheck.graph.batch import may_be_merged
 from onnxcheck.judge.closeness import rounds
 from onnxcheck.judge.spread import Noise
 from onnxcheck.judge.whole_model import ReplaySide
@@ -50,8 +49,7 @@ class Replayer:
     def _is_recorded(self) -> bool:
         """Whether the trace, which ran in segments, already has what a replay would give."""
         trace = self.trace
-        is_exact = trace.runner.worker.runs_node_by_node and not any(map(may_be_merged, trace.graph.nodes))
-        return is_exact and all(value in trace for value in trace.outputs.values())
+        return trace.ran_node_by_node and all(value in trace for value in trace.outputs.values())
 
     def _run(self, node: ir.Node, values: dict[ir.Value, Value], noise: Noise | None) -> list[Value] | None:
         trace, outputs = self.trace, results(node)

@@ -21,6 +21,7 @@ from onnxcheck.findings import Finding, Report
 from onnxcheck.graph.load import Loaded
 from onnxcheck.graph.region import Region, is_random, name_of
 from onnxcheck.graph.save import INLINE_BYTES
+from onnxcheck.graph.weights import bytes_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.comparison import Comparison
 from onnxcheck.jobs.compare.sample import AlignedSample
@@ -175,5 +176,4 @@ def _can_stand_alone(part: Submodel) -> bool:
 
 
 def _weight_bytes(part: Submodel) -> int:
-    tensors = (part.constants[name] for name in part.needs if name in part.constants)
-    return sum(tensor.nbytes for tensor in tensors if tensor.dtype != ir.DataType.STRING)
+    return bytes_of(map(part.constants.get, part.needs))

@@ -64,13 +64,25 @@ class SiteResults:
             else:
                 self._add_judgement(alignment, each, sample)
             self._add_errors(alignment, each)
-        if unranked := [each.site.error for each in judged if each.is_unranked]:
-            sites = f"{count(len(unranked), 'site')} whose own error is {max(unranked):.2g} or less"
-            self._ledger.leave_out(Gap(f"the impact of {sites}"))
+        self.add_costs(judged)
         if len(judged) < len(alignment.sites):
             self._ledger.leave_out(Gap("the rest of the model: --fail-fast stopped at the first finding"))
             return
         self._skip_the_rest(alignment)
+
+    def add_costs(self, judged: Sequence[JudgedSite]) -> None:
+        """Ranks the sites that have an impact. Those that are ranked already take their other figures too."""
+        for each in judged:
+            site, place = each.site, tuple(each.site.node_names)
+            if not site.error or (each.impact is None and place not in self._costs):
+                continue
+            cost = self._costs.setdefault(place, _Cost(site.narrowed.name))
+            cost.error, cost.impact = max(cost.error, site.error), max(cost.impact, each.impact or 0.0)
+            for fit in each.fits:
+                cost.clipped = max(cost.clipped or 0.0, fit.clipped)
+        if unranked := [each.site.error for each in judged if each.is_unranked]:
+            sites = f"{count(len(unranked), 'site')} whose own error is {max(unranked):.2g} or less"
+            self._ledger.leave_out(Gap(f"the impact of {sites}"))
 
     def add_finding(self, finding: Finding) -> None:
         """Takes a finding about the model as a whole.
@@ -80,7 +92,12 @@ class SiteResults:
         nodes = finding.nodes or self._producer_of(finding.output or next(iter(self._outputs)))
         places = finding.places or [nodes]
         finding = replace(finding, nodes=nodes, places=places, op_types=self._op_types(places[0]))
-        self._findings.setdefault(("whole", finding.kind, *nodes), finding)
+        key = "whole", finding.kind, *nodes
+        if first := self._findings.get(key):  # a baseline goes by the worst sample
+            finding = replace(
+                first, occurrences=worst_occurrences([*_occurrences(first), *_occurrences(finding)])
+            )
+        self._findings[key] = finding
 
     def adopt(self, findings: Sequence[Finding]) -> None:
         """Takes the findings of a searched sample."""
@@ -112,6 +129,10 @@ class SiteResults:
     def has_findings(self) -> bool:
         """Tells whether there is a finding that no later sample can take back."""
         return bool(self._findings)
+
+    def has_open_findings(self) -> bool:
+        """Tells whether there is a finding that a later sample may yet take back."""
+        return len(self.findings()) > len(self._findings)
 
     def findings(self) -> list[Finding]:
         """Returns the findings. The same change in many places is one."""
@@ -202,12 +223,6 @@ class SiteResults:
         if node := self._nodes.get(own_name(site.named.nodes[-1])):
             self._ledger.measure("local_error", [(node.outputs[0], site.error)])
             self._ledger.measure("accumulated_error", [(node.outputs[0], alignment.drift(judged.value))])
-        if judged.impact is None or not site.error:
-            return
-        cost = self._costs.setdefault(tuple(site.node_names), _Cost(site.narrowed.name))
-        cost.error, cost.impact = max(cost.error, site.error), max(cost.impact, judged.impact)
-        for fit in judged.fits:
-            cost.clipped = max(cost.clipped or 0.0, fit.clipped)
 
     def _site_finding(self, alignment: Alignment, judged: JudgedSite, sample: int) -> Finding:
         site, judgement, impact = judged.site, judged.judgement, judged.impact
@@ -261,6 +276,10 @@ def converted_names_remark(converted: Sequence[str], original: Sequence[str]) ->
         return []
     more = ", ..." if converted[_SHOWN_NAMES:] else ""
     return [f"in the converted model: {', '.join(converted[:_SHOWN_NAMES])}{more}"]
+
+
+def _occurrences(finding: Finding) -> list[Occurrence]:
+    return finding.occurrences or [Occurrence.of(finding, place, place) for place in finding.places]
 
 
 def _fails_for_good(judgement: Judgement) -> bool:

@@ -6,7 +6,8 @@ For each sample:
 2. Each site is judged, and its impact on the outputs is measured (`sites`).
 3. Both models run uncut, and the converted one is judged unless a site has failed (`whole_model`).
 
-The steps of a loop are samples too (`jobs/steps`), and most of them take a shorter way (`later_steps`).
+A further sample starts from the sites of the one before (`further_samples`). The steps of a loop are samples too
+(`jobs/steps`), and most of them take a still shorter way (`later_steps`).
 
 After the last sample, a search may add more (`searched`). Then the end-to-end error is held to
 --max-error (`accuracy`) and the figures to their gates, and a remedy is looked for (`budget`).
@@ -29,6 +30,7 @@ from onnxcheck.jobs.compare.ahead import RunAhead, running_ahead
 from onnxcheck.jobs.compare.broken import one_breakdown
 from onnxcheck.jobs.compare.budget import Budget
 from onnxcheck.jobs.compare.comparison import Comparison
+from onnxcheck.jobs.compare.further_samples import FurtherSamples
 from onnxcheck.jobs.compare.goal import Goal
 from onnxcheck.jobs.compare.interface import interface_notes, lacking_outputs, refuse_wrong_guess, rejection
 from onnxcheck.jobs.compare.later_steps import LaterSteps
@@ -37,7 +39,7 @@ from onnxcheck.jobs.compare.reproducers import Reproducers
 from onnxcheck.jobs.compare.results import SiteResults
 from onnxcheck.jobs.compare.sample import AlignedSample
 from onnxcheck.jobs.compare.searched import CompareSearch
-from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites
+from onnxcheck.jobs.compare.sites import JudgedSite, judge_sites, with_ranks
 from onnxcheck.jobs.coverage import Coverage
 from onnxcheck.jobs.ledger import Ledger
 from onnxcheck.jobs.results import model_report, notes_on_backends
@@ -81,6 +83,7 @@ class CompareRunner:
         has_limits = goal.max_error is not None or settings.gates
         self._budget = Budget(self._comparison, self._board) if has_limits else None
         self._later: LaterSteps | None = None
+        self._further: FurtherSamples | None = None
         self._remedy: Remedy | None = None
         self._finished = 0  # samples
 
@@ -91,7 +94,7 @@ class CompareRunner:
         with self._board.steps as steps:
             with (
                 self._comparison.original.stepping() as reference,
-                self._comparison.stepping_converted() as candidate,
+                self._comparison.stepping_converted(samples[0]) as candidate,
             ):
                 steps.run(reference, candidate, self._pair)
             return self._run(steps.samples, space, started)
@@ -105,10 +108,9 @@ class CompareRunner:
                     self._ledger.leave_out(Gap("the other samples: --fail-fast stopped at the first finding"))
                     break
                 self._settings.tell("samples", number, len(samples))
-                self._compare_on(sample, number, search)
+                self._compare_on(sample, number, search, is_last=number + 1 == len(samples))
                 self._finished += 1
-            if self._later:
-                self._later.close()
+            self._drop_stencils()
             self._ledger.has_run_samples = self._finished == len(samples)
             search.go_on()
             self._judge_end_to_end()
@@ -142,16 +144,30 @@ class CompareRunner:
         """Tells whether the uncut model is judged. After a finding only a baseline needs that, to give a pass."""
         return self._settings.has_baseline or not self._results.has_findings()
 
-    def _compare_on(self, sample: Sample, number: int, search: CompareSearch) -> None:
+    def _compare_on(self, sample: Sample, number: int, search: CompareSearch, *, is_last: bool) -> None:
         is_whole = self._is_run_whole(sample, number)
         if not is_whole:
             self._ledger.whole_runs += 1  # the loop's own
         if not is_whole and self._later and self._later.passes(sample, self._ledger, self._results.blamed()):
             search.saw(Trial(sample.feeds))
             return
-        if self._later:
-            self._later.close()
-            self._later = None
+        if not self._is_like_the_last(sample, number, search):
+            self._drop_stencils()
+            self._align_and_judge(sample, number, search, is_last=is_last)
+
+    def _is_like_the_last(self, sample: Sample, number: int, search: CompareSearch) -> bool:
+        """Takes a sample on which the known sites are sound. For any other it records nothing, and returns false."""
+        with Store() as store:
+            if not (known := self._further and self._further.judged(sample, store)):
+                return False
+            aligned, judged = known
+            self._results.add_sample(aligned.alignment, judged, number)
+            search.add_sample(aligned, judged)
+            self._run_whole(aligned, judged, number, None, is_ranked=False)
+        return True
+
+    def _align_and_judge(self, sample: Sample, number: int, search: CompareSearch, *, is_last: bool) -> None:
+        is_whole = self._is_run_whole(sample, number)
         is_idle = (
             is_whole
             and not self._comparison.original.is_graph
@@ -172,8 +188,24 @@ class CompareRunner:
             search.add_sample(aligned, judged)
             if is_whole and not self._must_stop():
                 self._run_whole(aligned, judged, number, ahead)
-            if sample.step is not None and Stencil.fits(aligned.alignment):
+            if is_last:
+                return
+            if sample.step is None and FurtherSamples.can_follow(aligned, judged):
+                self._further = FurtherSamples(aligned, judged, judge, self._comparison)
+            elif sample.step is not None and Stencil.fits(aligned.alignment) and not self._follows_findings():
                 self._later = LaterSteps(aligned.alignment, judged, self._comparison)
+
+    def _follows_findings(self) -> bool:
+        """Tells whether later steps must judge the sites with a finding too: to clear it, or to see it worsen."""
+        return self._results.has_open_findings() or (
+            self._settings.has_baseline and self._results.has_findings()
+        )
+
+    def _drop_stencils(self) -> None:
+        for each in (self._later, self._further):
+            if each:
+                each.close()
+        self._later = self._further = None
 
     def _is_run_whole(self, sample: Sample, number: int) -> bool:
         """Tells whether a sample is ranked and run uncut. The loop has run the later steps so, if not judged them."""
@@ -184,7 +216,13 @@ class CompareRunner:
         return is_limited or (number == steps.stands_out() and self._judges_whole())
 
     def _run_whole(
-        self, aligned: AlignedSample, judged: Sequence[JudgedSite], number: int, ahead: RunAhead | None
+        self,
+        aligned: AlignedSample,
+        judged: Sequence[JudgedSite],
+        number: int,
+        ahead: RunAhead | None,
+        *,
+        is_ranked: bool = True,
     ) -> None:
         self._settings.tell("the whole model")
         stage = self._comparison.whole_models(aligned, judged)
@@ -193,6 +231,9 @@ class CompareRunner:
             self._ledger.leave_out(_TURNED_ASIDE)
             judge = False
         result = stage.run(number, judge=judge, ahead=ahead)
+        if not is_ranked and self._accuracy.is_worst(result):
+            judged = with_ranks(aligned, judged, self._pair, self._settings)
+            self._results.add_costs(judged)
         self._accuracy.add_sample(aligned, judged, result, number)
         for note in result.notes:
             self._ledger.note(note)

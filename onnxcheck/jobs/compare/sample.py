@@ -1,7 +1,8 @@
 """Runs both models on one sample, and aligns them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from onnxcheck.align.detours import Detours
 from onnxcheck.align.pairing import Pairing
 from onnxcheck.align.recording import record
 from onnxcheck.align.refine import Referee
+from onnxcheck.align.sameness import runs_once
 from onnxcheck.align.signature import Signature
 from onnxcheck.align.store import Store
 from onnxcheck.align.trace import Trace
@@ -24,6 +26,7 @@ from onnxcheck.graph.region import name_of
 from onnxcheck.inputs.samples import Sample
 from onnxcheck.jobs.compare.goal import Goal, OutputMeter
 from onnxcheck.jobs.compare.original import Original, output_view
+from onnxcheck.threads import meanwhile
 
 
 class ConvertedOutput(NamedTuple):
@@ -75,10 +78,12 @@ class Aligner:
 
         Raises `InputError` if the original fails, and `Rejected` if only the converted model refuses the inputs.
         """
-        original = self.original.record(sample, self.store)
+        with self._recording_ahead(sample) as ahead:
+            original = self.original.record(sample, self.store)
+            recorded = ahead() if ahead else None
         views = self.signature.views({name: original[value] for name, value in original.inputs.items()})
         detours = Detours()
-        alignment, outputs = self._align(original, views, detours)
+        alignment, outputs = self._align(original, views, detours, recorded)
         for number in itertools.count() if self.original.is_graph else ():
             if (number >= thresholds.MAX_WALKS and not detours.on_trial) or not detours.learn_from(
                 alignment, self.referee
@@ -90,15 +95,24 @@ class Aligner:
         right = {name: original[original.outputs[name]] for name in goal.outputs if name in outputs}
         return AlignedSample(alignment, OutputMeter(goal, right, sample.feeds), outputs, swapped)
 
+    def _recording_ahead(self, sample: Sample) -> AbstractContextManager[Callable[[], Trace] | None]:
+        """Records the converted model beside the original, unless it needs that one's inputs or its draws."""
+        model, worker = self.converted.model, self.pair.candidate
+        if not self.original.is_graph or any(map(runs_once, model.graph.all_nodes())):
+            return nullcontext()
+        return meanwhile(
+            lambda: record(model, worker, self.signature.encoded(sample.feeds), self.store), worker.interrupt
+        )
+
     def _align(
-        self, original: Trace, views: Mapping[str, View], detours: Detours
+        self, original: Trace, views: Mapping[str, View], detours: Detours, recorded: Trace | None = None
     ) -> tuple[Alignment, dict[str, ConvertedOutput]]:
         twins = {
             name_of(self.signature.inputs[name]): Twin(original.inputs[name], view)
             for name, view in views.items()
         }
         given = {name: twin.view.encode(original[twin.original]) for name, twin in twins.items()}
-        converted = record(
+        converted = recorded or record(
             self.converted.model, self.pair.candidate, given, self.store, original, detours.turned
         )
         fixed = {converted.inputs[name]: twin for name, twin in twins.items()} | detours.conditions_in(

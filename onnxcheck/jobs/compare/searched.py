@@ -114,12 +114,10 @@ class CompareSearch(SearchStage):
             self._left_range(self._narrowed[tensor].type_name, trial, self._narrowed[tensor].nodes)
 
     def _encode(self, feeds: Feeds) -> Feeds | None:
-        signature = self._comparison.signature
         try:
-            views = signature.views(feeds)
+            return self._comparison.signature.encoded(feeds)
         except Rejected:
             return None
-        return {name_of(signature.inputs[name]): view.encode(feeds[name]) for name, view in views.items()}
 
     def _decode(self, results: Feeds) -> Feeds:
         return {name: _decoded(results[x.name], x.view) for name, x in self._outputs.items()}

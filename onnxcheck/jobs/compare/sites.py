@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
@@ -80,9 +80,7 @@ def judge_sites(
     stand_ins = _stand_ins(alignment, list(judgements))
     wrong = {x for site, judgement in judgements.items() if judgement.symptom for x in stand_ins[site]}
     measurable = [site for site in judgements if stand_ins[site] == [site]]
-    lossy = [site for site in measurable if ranks and site not in wrong and _adds_error(alignment, site)]
-    lossy.sort(key=lambda site: -site.error)
-    ranked, unranked = lossy[: thresholds.MAX_RANKED_SITES], set(lossy[thresholds.MAX_RANKED_SITES :])
+    ranked, unranked = _to_rank(alignment, [site for site in measurable if ranks and site not in wrong])
     if broken_sites(alignment):  # a model that cannot run has no outputs to measure them at
         wrong, ranked, unranked = set(), [], set()
     meter = ImpactMeter(alignment, aligned.meter, pair, partial(settings.tell, "impacts"))
@@ -98,6 +96,22 @@ def judge_sites(
         if settings.fail_fast and judgement.symptom and not judgement.provisional:
             break
     return judged
+
+
+def with_ranks(
+    aligned: AlignedSample, judged: Sequence[JudgedSite], pair: Pair, settings: Settings
+) -> list[JudgedSite]:
+    """Adds their impacts to sites that were judged without `ranks`, and are in no loop."""
+    ranked, unranked = _to_rank(aligned.alignment, [each.site for each in judged if each.impact is None])
+    meter = ImpactMeter(aligned.alignment, aligned.meter, pair, partial(settings.tell, "impacts"))
+    impacts = meter.of_errors(ranked)
+    return [replace(x, impact=impacts.get(x.site, x.impact), is_unranked=x.site in unranked) for x in judged]
+
+
+def _to_rank(alignment: Alignment, sites: Sequence[Site]) -> tuple[list[Site], set[Site]]:
+    """Returns the sites that add the most error, and those that add too little to be among them."""
+    lossy = sorted((site for site in sites if _adds_error(alignment, site)), key=lambda site: -site.error)
+    return lossy[: thresholds.MAX_RANKED_SITES], set(lossy[thresholds.MAX_RANKED_SITES :])
 
 
 def _as_deployed(alignment: Alignment, site: Site, judgement: Judgement, policy: Policy) -> Deployed:

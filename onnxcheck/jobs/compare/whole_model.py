@@ -95,8 +95,7 @@ class WholeModelStage:
         raced = self._races(sample) if judge else []
         result = self._run_candidate(sample, judge=judge, known=known)
         result.findings += raced
-        is_narrowed = any(each.site.narrowed for each in self.judged)
-        if deployed and result.errors and is_narrowed and runs_as_written(self.pair.candidate):
+        if deployed and result.errors and self._is_narrowed and runs_as_written(self.pair.candidate):
             self._add_deployed(result, sample, judge=judge and not result.findings)
         if judge and not result.findings:
             told = judge_declarations(self._models, self.aligned.alignment, sample)
@@ -121,10 +120,15 @@ class WholeModelStage:
 
     @cached_property
     def _meter(self) -> OutputMeter:
-        """Measures against the uncut original, if that has run."""
-        if isinstance(self._of_original, Failure):
+        """Measures against the uncut original, unless that fails, or is its trace but for what threads change."""
+        is_recorded = self.aligned.alignment.original.ran_node_by_node
+        if (is_recorded and self._is_narrowed) or isinstance(self._of_original, Failure):
             return self.aligned.meter
         return self.aligned.meter.against(self._of_original)
+
+    @property
+    def _is_narrowed(self) -> bool:
+        return any(each.site.narrowed for each in self.judged)
 
     @property
     def _models(self) -> tuple[Loaded, Loaded]:
@@ -156,12 +160,12 @@ class WholeModelStage:
             result.gap = result.gap or gap_left_by(judgement) or _gap_from_random_loops(model)
             if judge and judgement.symptom:
                 result.findings = self._explain(model, judgement, sample)
+            self.pair.candidate.forget(job.key)
         return result
 
     def _add_deployed(self, result: WholeModelResult, sample: int, *, judge: bool) -> None:
         """Measures the errors of a default session. Where they are far larger, that run is judged too."""
         candidate = self.pair.candidate
-        candidate.release()
         with UncutSample(self.converted, self.aligned.alignment.converted) as model, as_deployed(candidate):
             outcome = model.run_once(candidate)
         if isinstance(outcome, Outputs):
@@ -241,8 +245,16 @@ class WholeModelStage:
         remarks = [*converted_names_remark(finding.places[0], places[0]), *finding.remarks, _BACKENDS_FAULT]
         output = finding.output if places[0] else self._original_output(finding.output)
         nodes = list(dict.fromkeys(name for place in places for name in place))
+        occurrences = [
+            structs.replace(x, nodes=renamed(x.nodes), region=renamed(x.region)) for x in finding.occurrences
+        ]
         return structs.replace(
-            finding, nodes=nodes, places=places if nodes else [], output=output, remarks=remarks
+            finding,
+            occurrences=occurrences,
+            nodes=nodes,
+            places=places if nodes else [],
+            output=output,
+            remarks=remarks,
         )
 
     def _at_output(self, symptom: Symptom, sample: int) -> Finding:

@@ -40,7 +40,7 @@ class Steps(ExitStack):
         self._errors: list[
             float
         ] = []  # of the candidate's outputs, for each sample; infinite if it gave none
-        self._has_failed = False  # the candidate, in some step
+        self.lapse: Gap | None = None  # the first step that gave no figures, although the loop went on
 
     def run(self, reference: Stepper, candidate: Stepper, pair: Pair) -> None:
         """Runs every loop. Raises `InputError` if the reference cannot run a step that was asked for."""
@@ -60,7 +60,7 @@ class Steps(ExitStack):
 
     def generation(self) -> Generation | None:
         """Returns the figures, unless the candidate could not run every step."""
-        if self.gap or self._has_failed:
+        if self.gap or self.lapse:
             return None
         steps, error = max(loop.count for loop in self.plan.loops), finite_or_none(max(self._errors))
         if not self.tallies:
@@ -96,7 +96,9 @@ class Steps(ExitStack):
             if not (self.plan.is_asked_for or loop.can_follow(right)):
                 self.gap = Gap("a step that reads the cache: the model gives no scores of tokens")
                 return
-            got = None if isinstance(got, Failure) else got
+            if isinstance(got, Failure):
+                self._lapse_at(step, f"which the candidate cannot run on its own state: {got.message}")
+                got = None
             self._measure(loop, step, tally, feeds, right, got)
             if step + 1 < loop.count:
                 feeds = loop.following(step + 1, feeds, right)
@@ -108,17 +110,27 @@ class Steps(ExitStack):
     ) -> None:
         if got is None:
             self._errors.append(math.inf)
-            self._has_failed = True
         elif isinstance(loop, Decoding):
             name = loop.decoder.logits
             is_alike = name in got and got[name].shape == right[name].shape
             self._errors.append(distance(right[name], got[name]) if is_alike else math.inf)
-            self._has_failed |= not is_alike
-            if is_alike and step >= loop.pending.shape[1]:
-                tally.add(loop.scores(step, right), loop.scores(step, got))
+            if not is_alike:
+                self._lapse_at(step, "in which the candidate's scores have another shape")
+            elif step >= loop.pending.shape[1]:
+                tally.add(scores := loop.scores(step, right), loop.scores(step, got))
+                if np.isnan(scores).any():
+                    self.lapse = self.lapse or Gap(
+                        f"the tokens from step {step}: the reference's scores have NaN"
+                    )
         else:
-            self._errors.append(max((distance(right[name], got[name]) for name in got), default=math.inf))
+            self._errors.append(
+                max((distance(right[name], got[name]) for name in got if name in right), default=math.inf)
+            )
             self._figures.add(right, got, feeds)
+
+    def _lapse_at(self, step: int, why: str) -> None:
+        next_step = "mend what stops the candidate in that step" if self.plan.is_asked_for else None
+        self.lapse = self.lapse or Gap(f"the loop from step {step}, {why}", next_step)
 
     def _stop(self, step: int, failure: Failure) -> None:
         if self.plan.is_asked_for:

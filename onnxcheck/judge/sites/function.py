@@ -27,6 +27,7 @@ from onnxcheck.graph.region import Region, subgraphs
 from onnxcheck.graph.traced import call_of
 from onnxcheck.judge.sites.constants import Estimate, Origin, estimate, origins
 from onnxcheck.judge.sites.packed import is_only_packed
+from onnxcheck.judge.sites.recast import is_only_recast
 from onnxcheck.judge.spread import gaps
 from onnxcheck.numerics.distance import distance
 from onnxcheck.numerics.dtypes import Array
@@ -49,13 +50,14 @@ class Sameness:
     faults: tuple[str, ...] = ()  # of the constants; with the answer "same", to no effect on these inputs
     hint: str = ""  # of different functions: what the results show of the cause
     obstacle: str = ""
+    on_any_inputs: bool = False  # the answer comes from the nodes and their constants alone
 
 
 @np.errstate(all="ignore")
 def judge_function(alignment: Alignment, site: Site) -> Sameness:
     """Compares the functions of a site whose converted nodes ran, and gave a result of the right shape."""
-    if is_only_packed(alignment, site):
-        return Sameness("same")
+    if is_only_packed(alignment, site) or is_only_recast(alignment, site):
+        return Sameness("same", on_any_inputs=True)
     ideal = IdealSite.of(alignment, site)
     try:
         sameness = _Comparison(ideal).sameness()

@@ -38,6 +38,7 @@ from onnxcheck.judge.sites import bounds, failures, reduced
 from onnxcheck.judge.sites.exported import judge_exported
 from onnxcheck.judge.sites.function import Sameness, judge_function
 from onnxcheck.judge.sites.quantization import Fit
+from onnxcheck.judge.values import vacuity
 
 
 def is_reduced(site: Site, policy: Policy) -> bool:
@@ -52,6 +53,12 @@ class SiteJudge:
         self.policy = policy
         self._functions: dict[Region, Sameness] = {}  # by the converted nodes
         self._judgements: dict[Site, Judgement] = {}
+
+    def for_another_sample(self) -> "SiteJudge":
+        """Returns a judge of the same sites, which knows the answers that no input can change."""
+        judge = SiteJudge(self.policy)
+        judge._functions = {region: x for region, x in self._functions.items() if x.on_any_inputs}
+        return judge
 
     def same_function(self, alignment: Alignment, site: Site) -> Answer:
         """Says whether a site's sides are the same function. Without a narrow type, its results show that."""
@@ -126,6 +133,8 @@ def _judge(
         if all(map(kernel_of, site.converted.nodes)):  # no backend had a part in it
             return Judgement("python")
         judgement = judgement.noting(*_notes_on(sameness, site))
+        if is_reduced(site, policy):
+            judgement = replace(judgement, vacuous=vacuity(site.converted, alignment.results(site)[:1]))
     return replace(judgement, fallback=frozenset(site.node_names)) if alignment.fell_back(site) else judgement
 
 

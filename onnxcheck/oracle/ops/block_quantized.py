@@ -12,13 +12,14 @@ from onnxcheck.oracle.bounds import axis_of, drawn, exact, moved, require, round
 from onnxcheck.oracle.codebooks import bnb4_levels
 from onnxcheck.oracle.ops.contrib import microsoft, summed
 from onnxcheck.oracle.ops.elementwise import retyped
-from onnxcheck.oracle.ops.movement import along, part, transpose
+from onnxcheck.oracle.ops.movement import along, concat, part, transpose
 from onnxcheck.oracle.ops.products import matmul
 from onnxcheck.oracle.ops.quantization import dequantized, quantized, scaled, spread
 from onnxcheck.oracle.ops.shapes import reshaped
 from onnxcheck.oracle.registry import NoOracle
 
 _SHARED_INPUTS = 128  # WebGPU gives so many inputs one int8 scale, whatever the size of a block
+_WEIGHTS_AT_ONCE = 2**21  # each takes 70 bytes with its bounds
 
 
 def fields(packed: Interval, rows: int, bits: int, count: int) -> Interval:
@@ -78,10 +79,15 @@ def matmul_n_bits(
         return summed(Interval.of(np.zeros((*a.shape[:-1], N)), a.dtype), bias)
     current().fused = True
     scales = reshaped(scales, N, -1)
-    blocks = np.s_[:, np.arange(K) // block_size if groups is None else exact(groups)[:K]]
-    zeros = middle(bits) if zeros is None else part(fields(zeros, N, bits, scales.shape[1]), blocks)
-    weights = dequantized(fields(b, N, bits, K), part(scales, blocks), zeros)
-    return summed(matmul(coarsened(a, accuracy_level, block_size), transpose(weights)), bias)
+    blocks = np.arange(K) // block_size if groups is None else exact(groups)[:K]
+    codes, offsets = fields(b, N, bits, K), zeros and fields(zeros, N, bits, scales.shape[1])
+    a, step = coarsened(a, accuracy_level, block_size), max(_WEIGHTS_AT_ONCE // K, 1)
+
+    def columns(rows: slice) -> Interval:
+        zero = part(offsets, np.s_[rows, blocks]) if offsets else middle(bits)
+        return matmul(a, transpose(dequantized(part(codes, rows), part(scales, np.s_[rows, blocks]), zero)))
+
+    return summed(concat(*(columns(slice(at, at + step)) for at in range(0, N, step)), axis=-1), bias)
 
 
 @microsoft("MatMulBnb4")

@@ -112,7 +112,7 @@ def _free_at_ties(y: Interval, scores: Interval, chosen: Array) -> Interval:
     others = scores.hi.copy()
     np.put_along_axis(others, chosen, -np.inf, 1)
     margin = np.take_along_axis(scores.lo, chosen, 1).min(1) - others.max(1)
-    tied = ~(margin > _TIE * np.maximum(1, np.ptp(scores.value, 1)))
+    tied = ~(margin > _TIE * np.maximum(1, np.ptp(np.take_along_axis(scores.value, chosen, 1), 1)))
     return unspecified(y, tied[:, None], "which of two experts with the same score a token gets")
 
 
