@@ -18,6 +18,7 @@ CNN = ROOT / "models" / "tiny_cnn.onnxtxt"
     ("text", "canonical"),
     [
         ("CPUExecutionProvider", "cpu"),
+        ("cpu:THREADS=1", "cpu:threads=1"),
         ("WebGPU: OPT=None", "webgpu:opt=none"),
         ("openvino:device_type=AUTO:GPU,CPU,Python=/A/b", "openvino:device_type=AUTO:GPU,CPU,python=/A/b"),
     ],
@@ -108,3 +109,17 @@ def test_openvinos_default_precision_is_declared_once():
     [backend] = [each for each in onnxcheck.list_backends() if each.name == "openvino-runtime"]
     assert not report.findings
     assert sum(note.kind == "precision" for note in report.notes) == ("f16" in backend.detail)
+
+
+def test_a_provider_of_the_browser_can_be_stored_in_any_case():
+    assert Spec.parse_stored("web:Provider=WebGPU").get("provider") == "WebGPU"
+    assert Spec.parse("web:provider=WebGPU,browser=/a/b").storable() == Spec.parse("web:provider=WebGPU")
+
+
+def test_openvino_is_not_blamed_for_keeping_the_default_of_an_input():
+    proto = model(
+        "(float[2] x, float[2] w) => (float[2] y)", "y = Add (x, w)", constants="float[2] w = {1, 2}"
+    )
+    backend, feeds = need_backend("openvino-runtime:precision=f32"), {"x": np.float32([3, 4])}
+    assert onnxcheck.check(proto, feeds, candidate=backend).verdict == "pass"
+    assert not onnxcheck.check(proto, feeds | {"w": np.float32([5, 7])}, candidate=backend).findings

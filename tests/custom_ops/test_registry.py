@@ -70,3 +70,11 @@ def test_the_built_in_ops_import_nothing_heavy():
         "assert not {'onnx', 'onnxruntime', 'numba', 'scipy'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_kernel_with_a_built_in_name_stays_when_the_built_in_ops_load():
+    script = (
+        "from onnxcheck.custom_ops.registry import DOMAIN, lookup, onnx_op, registered;"
+        "mine = onnx_op('Reorder')(lambda x: x); registered(); assert lookup(DOMAIN, 'Reorder').kernel is mine"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import helpers
 import numpy as np
 import onnx
 import pytest
@@ -219,3 +220,35 @@ def test_outputs_in_another_order_get_a_note():
 def test_an_example_without_data_is_refused():
     with pytest.raises(onnxcheck.InputError, match="without data"):
         onnxcheck.compare(nn.Linear(4, 4), LIMITER, torch.empty(3, 4, device="meta"))
+
+
+def test_feedback_passes_over_an_output_that_only_the_file_has():
+    net = Code2(lambda _, x, other: {"y": (x + other).cos(), "next": x + other})
+    file = helpers.model(
+        "(float[1, 4] x, float[1, 4] other) => (float[1, 4] y, float[1, 4] next, int64[2] extra)",
+        "next = Add (x, other) y = Cos (next) extra = Shape (next)",
+    )
+    args = torch.randn(1, 4), torch.randn(1, 4)
+    report = onnxcheck.compare((net, args), file, feedback={"next": "other"}, generate=2)
+    assert (report.verdict, report.generation.steps) == ("pass", 2)
+
+
+class Frozen(dict):
+    """As the settings of a module of diffusers are."""
+
+    def update(self, *_):
+        raise TypeError("it is frozen")
+
+
+def test_a_frozen_dict_is_left_alone():
+    net = Code(lambda self, x: x.tanh() * self.config["gain"], config=Frozen(gain=2))
+    args = (torch.randn(3, 4),)
+    assert_same_model((net, args), export(net, args), search=False)
+    assert net.config == {"gain": 2}
+
+
+def test_a_tensor_in_a_dict_is_put_back():
+    net = Code(lambda self, x: self.cache["total"].add_(x).tanh(), cache={"total": torch.zeros(4)})
+    file = helpers.model("(float[4] x) => (float[4] y)", "y = Tanh (x)")
+    report = onnxcheck.compare((net, (torch.randn(4),)), file, search=False)
+    assert (report.verdict, net.cache["total"].tolist()) == ("pass", [0] * 4)

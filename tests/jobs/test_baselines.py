@@ -356,3 +356,28 @@ def test_a_baseline_is_not_written_over_an_input_or_from_half_a_run(known, tmp_p
             check(source, baseline=known, write_baseline=target)
     with pytest.raises(InputError, match="--fail-fast"):
         check(source, write_baseline=tmp_path / "new.json", fail_fast=True)
+
+
+def test_a_fault_of_the_whole_model_is_worse_if_a_later_sample_shows_that(tmp_path):
+    mild, severe = ({"x": np.float32(x)} for x in ([101] + [90] * 63, [200] * 64))
+    source = model("(float[64] x) => (float[64] y)", "a = Neg (x) b = Abs (a) y = Neg (b)")
+    options = {"candidate": "faulty:node=y,needs=a,fault=beyond,size=100"}
+    compare(source, source, inputs=[mild], write_baseline=(path := tmp_path / "known.json"), **options)
+    assert compare(source, source, inputs=[mild, mild], baseline=path, **options).verdict == "pass"
+    report = compare(source, source, inputs=[mild, severe], baseline=path, **options)
+    assert report.verdict == "fail" and "worse" in terminal.render(report).plain
+
+
+def test_a_known_fault_that_worsens_in_a_later_step_fails(tmp_path):
+    signature = "(float[256] x, float[256] state) => (float[256] y, float[256] next)"
+    original, converted = (
+        model(signature, "y = Add (x, c) next = Sub (x, state)", constants=f"float c = {{{c}}}")
+        for c in (0.001, 0.002)
+    )
+    x = np.random.default_rng(0).standard_normal(256, np.float32)
+    steady, fading = ([{"x": x}, {"x": x * factor}] for factor in (1, 0.15))
+    options, path = {"feedback": {"next": "state"}}, tmp_path / "known.json"
+    compare(converted, original, inputs=steady, write_baseline=path, **options)
+    assert compare(converted, original, inputs=steady, baseline=path, **options).verdict == "pass"
+    report = compare(converted, original, inputs=fading, baseline=path, **options)
+    assert report.verdict == "fail" and "worse" in terminal.render(report).plain

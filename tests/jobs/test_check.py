@@ -1,8 +1,10 @@
+from contextlib import suppress
+
 import converters
 import numpy as np
 import onnx
 import pytest
-from helpers import DATA, ROOT, live_case, model, need_backend, real_model, statuses
+from helpers import DATA, ROOT, live_case, model, need_backend, real_model, run_plain, statuses
 
 import onnxcheck
 
@@ -136,3 +138,23 @@ def test_real_models_raise_no_alarm(name, backend):
     assert all(line.startswith(("sizes other than", "the then", "the else")) for line in report.not_checked)
     reached = [x for x in statuses(report).values() if x not in ("constant", "unreached")]
     assert reached.count("pass") > (0.6 if backend == "webgpu" else 0.95) * len(reached)
+
+
+def test_a_bare_array_is_refused_as_inputs():
+    with pytest.raises(onnxcheck.InputError):
+        onnxcheck.check(CHAIN, np.ones(8, np.float32))
+
+
+def test_a_fused_kernel_that_declines_at_run_time_is_a_finding():
+    """MatMulIntegerToFloat takes no zero point for each row."""
+    body = "p = DequantizeLinear <axis = 0> (a, sa, za) q = DequantizeLinear (b, sb, zb) y = MatMul (p, q)"
+    constants = """float[2] sa = {0.1, 0.2}, uint8[2] za = {3, 5}, float sb = {0.1}, uint8 zb = {2},
+        uint8[4, 3] b = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}"""
+    proto = model("(uint8[2, 4] a) => (float[2, 3] y)", body, constants=constants)
+    feeds = {"a": np.arange(8, dtype=np.uint8).reshape(2, 4)}
+    assert onnxcheck.check(proto, feeds, candidate="cpu:opt=basic").verdict == "pass"
+    with suppress(Exception):
+        run_plain(proto, feeds, optimized=True)
+        pytest.skip("the runtime has fixed this fault")
+    [finding] = onnxcheck.check(proto, feeds).findings
+    assert (finding.kind, finding.wrong_side) == ("error", "candidate") and "y" in finding.nodes

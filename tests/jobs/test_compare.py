@@ -320,3 +320,55 @@ def test_a_quantised_resnet_passes_until_a_scale_is_too_small(tmp_path):
     damaged = with_weight(converted, "layer2.1.conv2.out_scale", lambda x: x / 10)
     [finding] = onnxcheck.compare(original, damaged, feeds).findings
     assert finding.nodes == ["layer2.1.conv2"]
+
+
+def test_the_cell_state_of_an_lstm_does_not_stand_for_its_hidden_state():
+    def lstm(*outputs):
+        proto = model(
+            "(float[5, 2, 3] x) => (float[1, 2, 4] y)", "s = LSTM <hidden_size = 4> (x, w, r) y = Neg (s)"
+        )
+        proto.graph.node[0].output[:] = outputs
+        rng = np.random.default_rng(0)
+        proto.graph.initializer.extend(
+            numpy_helper.from_array(rng.standard_normal((1, 16, size), np.float32), name)
+            for name, size in (("w", 3), ("r", 4))
+        )
+        return proto
+
+    assert_same_model(lstm("", "s", ""), lstm("", "s", ""), search=False)
+    [finding] = onnxcheck.compare(lstm("", "s", ""), lstm("", "", "s"), search=False).findings
+    assert "s" in finding.nodes
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_wrong"),
+    [
+        ("r = Dropout (b, p, on)", "e = Exp (b) r = Dropout (e, p, on)", True),
+        ("r = Bernoulli (b)", "r = Bernoulli (a)", True),
+        ("e = Identity (b) r = Dropout (e, p, on)", "r = Dropout (b, p, on)", False),
+        (
+            "r = Dropout (b, p, on)",
+            "h = Cast <to = 10> (b) d = Dropout (h, p, on) r = Cast <to = 1> (d)",
+            False,
+        ),
+        (
+            "r = Bernoulli (b)",
+            "q = QuantizeLinear (b, step) e = DequantizeLinear (q, step) r = Bernoulli (e)",
+            False,
+        ),
+    ],
+    ids=["another op", "another tensor", "no Identity", "float16", "quantised"],
+)
+def test_a_random_op_must_draw_from_the_same_values(before, after, is_wrong):
+    constants = "float p = {0.1}, bool on = {1}, float step = {0.004}"
+    models = (
+        model(
+            "(float[4, 8] x) => (float[4, 8] y)",
+            f"a = Sigmoid (x) b = Cos (a) {draw} y = Add (r, b)",
+            constants=constants,
+        )
+        for draw in (before, after)
+    )
+    report = onnxcheck.compare(*models, search=False)
+    assert report.verdict == ("fail" if is_wrong else "pass")
+    assert ["other values" in finding.cause for finding in report.findings] == [True] * is_wrong

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from xml.etree import ElementTree
 
+import onnx_ir as ir
 import psutil
 import pytest
 from helpers import DATA, cli, need_backend, unavailable
@@ -16,6 +17,8 @@ import onnxcheck
 from onnxcheck.cases.catalogue import CaseSelection
 from onnxcheck.cases.generators import generated_cases
 from onnxcheck.cases.near_misses import pattern_cases
+from onnxcheck.cases.published import published_cases
+from onnxcheck.cases.traits import traits_of
 from onnxcheck.report import html, junit
 
 FEW = ["Sin-22/float32/plain.*", "Cos-22/float32/plain.*"]
@@ -208,3 +211,15 @@ def test_a_wrong_constant_gets_a_reproducer(tmp_path):
         backend, cases="Constant-13/float32/plain.0", reproducers=tmp_path
     ).findings
     assert (finding.op_types, bool(finding.reproducer)) == (["Constant"], True)
+
+
+def test_a_classical_case_has_its_version_as_a_trait():
+    case = next(case for case in generated_cases() if case.id.startswith("ai.onnx.ml.LabelEncoder-4"))
+    data = case.build()
+    assert "version 4" in traits_of(ir.from_proto(data.model).graph[-1], data.feeds, case.opset)
+
+
+def test_onnxs_own_classical_cases_have_their_opset():
+    opsets = {case.id: case.opset for case in published_cases()}
+    assert opsets["onnx/test_ai_onnx_ml_binarizer"] == 1
+    assert opsets["onnx/test_ai_onnx_ml_label_encoder_string_int"] == 4

@@ -329,3 +329,13 @@ def test_a_large_error_of_quantised_sites_has_its_reason_and_a_budget_its_own_ti
     assert "wrong values" not in text
     assert report.remedy.weight_share == pytest.approx(2 * WIDTH / (2 * WIDTH + 2), abs=0.001)
     assert "99.2% of the weights" in text
+
+
+def test_a_result_of_zeros_proves_nothing_in_float16():
+    signature = "(float[3] x) => (float[3] y)"
+    original = model(signature, "y = Relu (x)")
+    converted = model(signature, "h = Cast <to = 10> (x) r = Relu (h) y = Cast <to = 1> (r)")
+    dead, live = ({"x": np.float32([-1, -2, last])} for last in (-3, 3))
+    report = onnxcheck.compare(original, converted, dead)
+    assert report.verdict == "inconclusive" and "vacuous" in [note.kind for note in report.notes]
+    assert_same_model(original, converted, [dead, live])

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from converters import with_weight
 from decoders import WORDS, four_bits, fused, greedy, spelled_out
 from helpers import cli, model, run_plain, statuses, unavailable
 from hypothesis import given, settings
@@ -240,3 +241,63 @@ def test_a_hidden_state_is_not_taken_for_scores(tmp_path):
 def test_an_empty_prompt_is_refused():
     with pytest.raises(onnxcheck.InputError, match="has no token"):
         onnxcheck.check(fused(), {"input_ids": np.zeros((1, 0), np.int64)}, generate=2)
+
+
+STATEFUL = "(float[1, 256] x, float[1, 256] state) => (float[1, 256] y, float[1, 256] next)"
+FEEDBACK = {"next": "state"}
+
+
+def test_a_later_step_clears_the_few_codes_of_a_quiet_first_one():
+    original = model(STATEFUL, "y = Tanh(x) next = Add(x, state)")
+    body = "t = Tanh(x) q = QuantizeLinear(t, k, z) y = DequantizeLinear(q, k, z) next = Add(x, state)"
+    converted = model(STATEFUL, body, constants="float k = {0.008}, int8 z = {0}")
+    loud = {"x": np.random.default_rng(0).standard_normal((1, 256), np.float32)}
+    quiet = {"x": loud["x"] * 0.006}
+    assert onnxcheck.compare(original, converted, [quiet, loud, loud], feedback=FEEDBACK).verdict == "pass"
+    assert onnxcheck.compare(original, converted, [quiet, quiet], feedback=FEEDBACK).verdict == "fail"
+
+
+def test_a_candidate_that_cannot_run_on_its_own_state_is_no_pass():
+    """Once it is quantised, 0.9999 becomes an index beyond the table."""
+    signature = "(float[4] x, float[4] state) => (float[4] y, float[4] next)"
+    original, converted = (
+        model(
+            signature,
+            f"i = Cast <to = 7> (state) y = Gather(table, i) {rest}",
+            constants="float[1] table = {3}, float k = {0.0078125}",
+        )
+        for rest in ("next = Abs(x)", "a = Abs(x) q = QuantizeLinear(a, k) next = DequantizeLinear(q, k)")
+    )
+    safe, close = ([{"x": np.float32([0.1, 0.2, 0.3, last])}] * 3 for last in (0.4, 0.9999))
+    assert onnxcheck.compare(original, converted, safe, feedback=FEEDBACK).verdict == "pass"
+    report = onnxcheck.compare(original, converted, close, feedback=FEEDBACK)
+    assert (report.verdict, report.generation) == ("inconclusive", None)
+    assert any("the loop from step 1" in line for line in report.not_checked)
+
+
+def test_scores_with_nan_meet_no_gate_on_the_tokens():
+    assert onnxcheck.check(fused(), PROMPT, generate=2, min_top1=0.9).verdict == "pass"
+    broken = with_weight(fused(), "head", lambda x: np.where(np.arange(WORDS) == 7, np.float32("nan"), x))
+    report = onnxcheck.check(broken, PROMPT, generate=2, min_top1=0.9)
+    assert (report.verdict, report.generation) == ("inconclusive", None)
+    assert any("scores have NaN" in line for line in report.not_checked)
+
+
+def test_feedback_takes_the_batch_that_the_conversion_froze():
+    original, converted = (
+        model(STATEFUL.replace("[1,", f"[{batch},"), "next = Add(x, state) y = Tanh(next)") for batch in "B1"
+    )
+    assert onnxcheck.compare(original, converted, feedback=FEEDBACK, generate=2).verdict == "pass"
+
+
+def test_feedback_follows_outputs_that_were_renamed_and_reordered():
+    original = model(STATEFUL, "next = Add(x, state) y = Cos(next)")
+    converted = model(STATEFUL.replace(" y", " a").replace("next", "b"), "a = Add(x, state) b = Cos(a)")
+    report = onnxcheck.compare(original, converted, feedback=FEEDBACK, generate=2, min_cosine=0.99)
+    assert (report.verdict, report.generation.relative_error) == ("pass", 0)
+
+
+def test_an_output_is_not_fed_back_to_two_inputs(tmp_path):
+    onnx.save(recurrent(8), path := tmp_path / "model.onnx")
+    done = cli("check", path, "--feedback", "next=x", "--feedback", "next=state", "--generate", 2)
+    assert done.returncode == 2 and "one input only" in done.stderr

@@ -118,3 +118,25 @@ def test_a_stored_reproducer_of_format_1_still_runs(tmp_path):
         onnxcheck.check(folder / "model.onnx", folder / "test_data_set_0", candidate="cpu:opt=none").verdict
         == "pass"
     )
+
+
+def test_an_anonymous_reproducer_names_a_sequence_that_it_kept(tmp_path):
+    proto = model("(seq(float[2]) s) => (float[4] y)", "y = ConcatFromSequence <axis = 0> (s)")
+    feeds, candidate = {"s": [np.float32([12, 34]), np.float32([56, 78])]}, "faulty:op=ConcatFromSequence"
+    [finding] = onnxcheck.check(
+        proto, feeds, candidate=candidate, reproducers=tmp_path, anonymize=True
+    ).findings
+    [kept] = onnx.load(Path(finding.reproducer) / "model.onnx").graph.input
+    assert any(f"real values of {kept.name}" in remark for remark in finding.remarks)
+
+
+def test_a_vocabulary_is_not_passed_off_as_anonymous(tmp_path):
+    body = """y = TfIdfVectorizer <mode = "TF", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0,
+        ngram_counts = [0], ngram_indexes = [0], pool_strings = ["secret"]> (s)"""
+    proto, feeds = model("(string[2] s) => (float[1] y)", body), {"s": np.array(["secret", "b"], object)}
+    candidate = "faulty:op=TfIdfVectorizer,fault=drift"
+    [finding] = onnxcheck.check(
+        proto, feeds, candidate=candidate, reproducers=tmp_path, anonymize=True
+    ).findings
+    assert (finding.reproducer, list(tmp_path.iterdir())) == (None, [])
+    assert "a vocabulary cannot be anonymized" in finding.remarks[-1]

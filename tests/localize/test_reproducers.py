@@ -186,3 +186,20 @@ def test_a_stored_reproducer_of_a_conversion_still_runs_and_its_witness_opens():
     )
     report = onnxcheck.compare(original, converted, folder / "inputs.npz")
     assert (report.generated, [finding.nodes for finding in report.findings]) == ([], [["y"]])
+
+
+def test_a_gate_that_several_samples_missed_together_names_none_of_them(tmp_path):
+    signature = "(float[1, 4] x) => (float[1, 4] logits)"
+    original = model(signature, "logits = Identity (x)")
+    converted = model(signature, "h = Cast <to = 10> (x) logits = Cast <to = 1> (h)")
+    np.savez(clear := tmp_path / "clear.npz", x=np.float32([[1, 2, 3, 4]]))
+    np.savez(tied := tmp_path / "tied.npz", x=np.float32([[1, 1.0001, 0, 0]]))
+
+    def readme(*samples):
+        report = onnxcheck.compare(original, converted, samples, min_top1=0.9, reproducers=tmp_path / "out")
+        [finding] = report.findings
+        return (Path(finding.reproducer) / "README.md").read_text()
+
+    assert "tied.npz" in readme(tied)
+    text = readme(clear, tied)
+    assert "`INPUTS` stands for" in text and "clear.npz" not in text and "tied.npz" not in text

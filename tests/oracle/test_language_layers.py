@@ -16,6 +16,7 @@ from onnxcheck.cases.catalogue import CaseSelection
 from onnxcheck.graph.load import load
 from onnxcheck.graph.region import Region
 from onnxcheck.judge.case import case_policy
+from onnxcheck.judge.judgement import Policy
 from onnxcheck.judge.values import judge_values
 from onnxcheck.oracle.evaluate import right_values
 from onnxcheck.testing import assert_same_model
@@ -288,3 +289,23 @@ def test_webgpu_passes_the_cases_of_ops_that_have_no_cpu_kernel():
     cases = [f"com.microsoft.{op}-*/float32/plain.[01]" for op in ops]
     report = onnxcheck.conformance(need_backend("webgpu"), cases=cases, jobs=1)
     assert {case.status for case in report.cases} == {"pass"}
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -1e9])
+def test_masked_experts_make_no_tie(mask):
+    scores = SCORES.copy()
+    scores[:, 3] = mask
+    case = node("ms.MoE", X, scores, UP, None, DOWN, **GATED)
+    assert not bounds(case)[0].free.any()
+    check(case, 1e-3)
+
+
+@pytest.mark.parametrize("tied", [5, 6])
+def test_a_result_that_is_left_wholly_open_is_vacuous(tied):
+    scores = SCORES.copy()
+    scores[:tied] = 3, 1, 1, 0
+    proto, feed = case = node("ms.MoE", X, scores, UP, None, DOWN, **GATED)
+    [y] = run(case)
+    other = np.concatenate([2 * y[:tied], y[tied:]])
+    judgement = judge_values(Region.whole(load(proto).model), feed, [y], [other], Policy())
+    assert (judgement.status, bool(judgement.vacuous)) == ("pass", tied == len(scores))

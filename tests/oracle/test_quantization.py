@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from against_runtime import bounds, check, codes, label, node, normal
 
+from onnxcheck.oracle.ops import block_quantized
+
 f, u1, i1 = np.float32, np.uint8, np.int8
 X, SCALES = normal(6, 40), np.abs(normal(6, 40)) / 50 + f(0.005)
 A, B = (codes(5, 64), f(0.02), u1(120)), (codes(64, 7, dtype="i1", high=63), SCALES[0, :7], i1([0] * 7))
@@ -74,3 +76,16 @@ def test_a_tie_takes_either_code_only_where_the_division_rounds():
 def test_infinity_saturates_and_nan_is_unspecified():
     (y,) = bounds(node("QuantizeLinear", f([np.inf, -np.inf, np.nan]), *OUT))
     assert (y.lo.tolist(), y.hi.tolist()) == ([255, 0, 0], [255, 0, 255])
+
+
+@pytest.mark.parametrize("zeros", [None, codes(7, 1)], ids=["symmetric", "zero points"])
+@pytest.mark.parametrize("groups", [None, np.int32([0, 1] * 16)], ids=["blocks", "g_idx"])
+def test_packed_weights_give_the_same_bounds_in_pieces(zeros, groups, monkeypatch):
+    weights = codes(7, 2, 8), np.abs(normal(7, 2)) / 50, zeros, groups
+    case = node("ms.MatMulNBits", normal(3, 32), *weights, K=32, N=7, block_size=16)
+    [whole] = bounds(case)
+    monkeypatch.setattr(block_quantized, "_WEIGHTS_AT_ONCE", 3 * 32)
+    [pieced] = bounds(case)
+    np.testing.assert_allclose([pieced.lo, pieced.value, pieced.hi], [whole.lo, whole.value, whole.hi], 1e-12)
+    if zeros is None or groups is None:  # with g_idx, ONNX Runtime ignores packed zero points
+        check(case)

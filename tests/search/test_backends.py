@@ -149,3 +149,22 @@ def test_a_trial_that_never_ends_is_discarded():
         model(FIXED, f'y = Loop("", yes, x) <body = {body}>', constants=constants), search_budget=600
     )
     assert report.verdict == "pass" and report.search.finished and report.search.discarded
+
+
+def test_a_scalar_input_can_be_made_missing():
+    body = "s = Mul(x, t) n = IsNaN(s) y = Where(n, x, s)"
+    report = check(model("(float[2,3] x, float t) => (float[2,3] y)", body))
+    assert report.verdict == "pass" and report.search.trials
+
+
+def test_indices_of_four_bits_are_searched():
+    body, table = "j = Cast<to = 7>(i) y = Gather(w, j)", "float[6] w = {1, 2, 3, 4, 5, 6}"
+    report = check(model("(uint4[4] i) => (float[4] y)", body, constants=table, opsets='"": 21'))
+    assert report.verdict == "pass" and report.search.trials
+
+
+def test_splits_that_got_no_rows_count_once_for_all_samples():
+    body = f"m = MatMul(x, w) y = ai.onnx.ml.TreeEnsembleRegressor {tree()} (m)"
+    source = model(ROWS, body, constants=WEIGHT, opsets=ML)
+    samples = [{"x": x} for x in np.random.default_rng(0).standard_normal((3, 4, 8), np.float32)]
+    assert "2 splits of the trees" in check(source, samples, search=True).not_checked

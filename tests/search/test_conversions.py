@@ -194,3 +194,9 @@ def test_sizes_that_follow_an_op_without_shape_inference_still_load(tmp_path):
     constants = "int64[1] zero = {0}, int64[1] two = {2}, int64[2] side = {8, 8}"
     original = model("(float[B,2,H,W] x) => (float[B,2,?,?] y)", body, constants=constants)
     assert compare(*converted(converters.optimized, original, tmp_path)).verdict == "pass"
+
+
+def test_a_dropped_string_normalizer_is_not_taken_for_a_norm():
+    original = model("(string[4] x) => (string[N] y)", 'y = StringNormalizer<locale = "C">(x)')
+    report = compare(original, model("(string[4] x) => (string[4] y)", "y = Identity(x)"))
+    assert report.verdict == "pass" and report.search.finished
