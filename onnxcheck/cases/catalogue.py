@@ -4,6 +4,7 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from onnxcheck.cases import published
@@ -30,7 +31,8 @@ class CaseSelection:
     def is_everything(self) -> bool:
         return not (self.ops or self.types or self.opsets or self.ids)
 
-    def cases(self) -> list[Case]:
+    def cases(self, helpers: published.Helpers = nullcontext) -> list[Case]:
+        """Returns the chosen cases. `helpers` share the making of onnx's own."""
         if self.depth < 1:
             raise InputError(f"--depth {self.depth}: must be 1 or more")
         spans = [_span(text) for text in self.opsets]
@@ -39,7 +41,7 @@ class CaseSelection:
         if stems != {published.PREFIX}:
             cases += [*generated_cases(self.depth), *pattern_cases(self.depth), *reorder_cases()]
         if any(map(published.PREFIX.startswith, stems)):  # they take seconds to list
-            cases += published.published_cases()
+            cases += published.published_cases(helpers)
         types = [_TYPE_ALIASES.get(name.lower(), name) for name in self.types]
         ops = _chosen("--ops", self.ops, {case.op_type for case in cases})
         dtypes = _chosen("--types", types, {case.dtype for case in cases})

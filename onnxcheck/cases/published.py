@@ -1,9 +1,14 @@
 """The node cases of the installed onnx package."""
 
+import importlib
+import pkgutil
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,16 +18,52 @@ from onnxcheck.cases.case import Answer, Case, CaseData
 from onnxcheck.cases.sketch import type_name
 
 PREFIX = "onnx/"
+_PACKAGE = "onnx.backend.test.case.node"
+
+#: Gives a pool of new processes, or None.
+Helpers = Callable[[], AbstractContextManager[Executor | None]]
+
+_made: list[Case] = []
 
 
-def published_cases() -> Iterator[Case]:
-    """Takes seconds: onnx computes them when they are imported."""
+def published_cases(helpers: Helpers = nullcontext) -> list[Case]:
+    """Returns the cases. The first call takes seconds, since onnx computes them as their modules are imported."""
+    if not _made:
+        with helpers() as pool:
+            parts = list(pool.map(_of_module, _modules())) if pool else [_of_all_modules()]
+        _made[:] = (case for part in parts for case in part)
+    return list(_made)
+
+
+def _modules() -> list[str]:
+    """Lists them without an import of their package, which only the helpers need."""
+    folder = Path(onnx.__file__).parent.joinpath(*_PACKAGE.split(".")[1:])
+    return [f"{_PACKAGE}.{module.name}" for module in pkgutil.iter_modules([str(folder)])]
+
+
+def _of_module(name: str) -> list[Case]:
+    """Returns the cases that a module adds to onnx's list, in a process that has not imported it before."""
+    from onnx.backend.test.case.node import _NodeTestCases as tests
+    from onnx.backend.test.case.utils import import_recursive
+
+    known = len(tests)
+    with warnings.catch_warnings(action="ignore"):
+        if hasattr(module := importlib.import_module(name), "__path__"):
+            import_recursive(module)
+    return list(_as_cases(tests[known:]))
+
+
+def _of_all_modules() -> list[Case]:
     from onnx.backend.test.case.node import collect_testcases
 
     state = np.random.get_state()  # onnx seeds the global generator
     with warnings.catch_warnings(action="ignore"):
-        tests: list[Any] = collect_testcases(None)
+        tests = collect_testcases(None)
     np.random.set_state(state)
+    return list(_as_cases(tests))
+
+
+def _as_cases(tests: Sequence[Any]) -> Iterator[Case]:
     op_types = {test.name: test.model.graph.node[0].op_type for test in tests if test.model.graph.node}
     for test in tests:
         graph, stem = test.model.graph, re.sub(r"_expanded(_ver\d+)?$", "", test.name)

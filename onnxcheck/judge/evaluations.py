@@ -50,11 +50,15 @@ class Evaluations:
         """Returns the right values with their bounds. Raises `NoOracle` or `InvalidInputs`."""
         return self._evaluated(tier, None)
 
-    def draws(self, tier: Tier, index: int) -> list[Interval]:
+    def draws(self, tier: Tier, index: int, count: int | None = None) -> list[Interval]:
         """Returns one output tensor several times, each with typical rounding drawn at random."""
+        seeds = range(count or self.draws_needed(tier, index))
+        return [self._evaluated(tier, seed).tensors[index] for seed in seeds]
+
+    def draws_needed(self, tier: Tier, index: int) -> int:
+        """Returns how many draws give a fair measure of an output tensor's noise."""
         size = max(self.bounds(tier).tensors[index].size, 1)
-        count = min(thresholds.NOISE_MAX_DRAWS, 1 + thresholds.NOISE_SAMPLE_ELEMENTS // size)
-        return [self._evaluated(tier, seed).tensors[index] for seed in range(count)]
+        return min(thresholds.NOISE_MAX_DRAWS, 1 + thresholds.NOISE_SAMPLE_ELEMENTS // size)
 
     def noise(self, tier: Tier, index: int, seed: int) -> Array:
         """Returns the errors of one draw."""

@@ -63,6 +63,17 @@ class Errors:
         count = squares.sum() ** 2 / fourth * self.shares.size / squares.size  # of the elements that matter
         return self.ratio / (thresholds.NOISE_MAX_RATIO + thresholds.NOISE_RATIO_CHANCE / math.sqrt(count))
 
+    def most_excess(self, draws: int) -> float:
+        """Returns the most that `excess` can be once there are this many draws: if the others have no noise."""
+        if not self.shares.any():
+            return 0.0
+        if not self.noise.any():
+            return math.inf
+        ratio = self.ratio * math.sqrt(draws * self.shares.size / self.noise.size)
+        return ratio / (
+            thresholds.NOISE_MAX_RATIO + thresholds.NOISE_RATIO_CHANCE / math.sqrt(self.shares.size)
+        )
+
     @property
     def are_spread(self) -> bool:
         """Whether the errors lie all over the tensor, and not in a few elements."""

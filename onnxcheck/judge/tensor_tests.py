@@ -71,10 +71,12 @@ class TensorTests:
         compound = arithmetic.multiplied or arithmetic.fused
         if not compound or not right.is_float or right.is_exact or arithmetic.straddled:
             return None
+        limit = 1 if arithmetic.multiplied else thresholds.NOISE_ALLOWANCE_WITHOUT_PRODUCT
+        needed = self.oracle.draws_needed(self.tier, self.index)
+        if any(self._errors(draws=count).most_excess(needed) <= limit for count in range(1, needed)):
+            return None  # no further draw can change that
         errors = self._errors()
-        if errors.excess <= (1 if arithmetic.multiplied else thresholds.NOISE_ALLOWANCE_WITHOUT_PRODUCT):
-            return None
-        return WrongElements(_TOO_NOISY, *errors.outliers())
+        return None if errors.excess <= limit else WrongElements(_TOO_NOISY, *errors.outliers())
 
     def wrong_zero_signs(self) -> WrongElements | None:
         """Returns the elements that must be zero, and are, but with the other sign."""
@@ -202,14 +204,14 @@ class TensorTests:
         except NoOracle:  # wider bounds can leave a shape in doubt
             return False
 
-    def _errors(self, beyond: "TensorTests | None" = None) -> Errors:
+    def _errors(self, beyond: "TensorTests | None" = None, draws: int | None = None) -> Errors:
         """Returns the errors; given `beyond`, only those where this tier allows much more than that one."""
         right = self.right
         skipped = np.asarray(right.free & bool(self._arithmetic.open_cases))
         if beyond:
             unit, finer_unit = (unit_roundoff(self.got.dtype, x.tier.precision) for x in (self, beyond))
             skipped |= right.radius < math.sqrt(unit / finer_unit) * beyond.right.radius
-        return Errors.of(self.got, right, self.oracle.draws(self.tier, self.index), skipped)
+        return Errors.of(self.got, right, self.oracle.draws(self.tier, self.index, draws), skipped)
 
     def _look_like_noise(self, errors: Errors) -> bool:
         """Rules out a wrong factor, on the result or on a product inside the region."""

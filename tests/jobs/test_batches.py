@@ -12,6 +12,7 @@ from onnx import numpy_helper
 import onnxcheck
 from onnxcheck.backends.batches import start_batch
 from onnxcheck.backends.connection import Connection
+from onnxcheck.backends.ort import OrtBackend
 from onnxcheck.backends.outcome import Outputs
 from onnxcheck.backends.pair import run_region
 from onnxcheck.backends.spares import end_idle_workers
@@ -249,3 +250,30 @@ def test_the_search_keeps_no_session_of_a_very_large_model(monkeypatch, sessions
     assert (kept.verdict, loaded_anew.verdict) == ("pass", "pass")
     assert loaded_anew.search.trials == kept.search.trials > 0
     assert sessions["cpu:opt=none"] == few + kept.search.trials
+
+
+@pytest.mark.parametrize("rows", [512, 70_000])
+def test_large_regions_are_judged_on_threads_as_they_are_in_turn(rows, monkeypatch):
+    body = " ".join(f"s{i} = Sigmoid(t{i}) t{i + 1} = Add(s{i}, t{i})" for i in range(3))
+    wide = model(f"(float[{rows}, 64] t0) => (float[{rows}, 64] t3)", body)
+    feeds = {"t0": np.random.default_rng(0).normal(size=(rows, 64)).astype("f")}
+    options = {"candidate": "faulty:node=s1,fault=element,size=1e-4", "shrink_budget": 0}
+    threaded = onnxcheck.check(wide, feeds, **options)
+    monkeypatch.setattr("onnxcheck.jobs.check.judging._is_large", lambda _: False)
+    monkeypatch.setattr("onnxcheck.threads._MOST", 1)
+    in_turn = onnxcheck.check(wide, feeds, **options)
+    assert [x.nodes for x in threaded.findings] == [["s1"]]
+    assert (threaded.findings, threaded.nodes) == (in_turn.findings, in_turn.nodes)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_one_session_shows_the_optimised_graph_and_runs_a_light_model(is_external, tmp_path):
+    fused = model("(float[4, 64] x) => (float[4, 64] y)", "p = MatMul(x, w) y = Relu(p)")
+    fused.graph.initializer.append(numpy_helper.from_array(np.eye(64, dtype="f"), "w"))
+    onnx.save(fused, file := tmp_path / "m.onnx", save_as_external_data=is_external)
+    backend, feeds = OrtBackend("cpu", {}, []), {"x": np.tile(X["t0"], (4, 1))}
+    both = backend.optimize_and_load(file, tmp_path)
+    assert (both is None) == is_external
+    if both:
+        assert both[0] == backend.optimize(file, tmp_path)
+        assert identical(list(both[1].run(feeds)), list(backend.load_whole(file).run(feeds)))

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from judged_regions import Case, normal
 
+from onnxcheck.judge.noise import Errors
 from onnxcheck.judge.screen import passes_screen
+from onnxcheck.numerics.interval import Interval
 from onnxcheck.oracle import slicing
 
 ROWS, WIDTH = 12, 16
@@ -179,3 +181,15 @@ def test_a_healthy_fusion_is_spared_the_oracle_and_a_wrong_element_is_not(monkey
     assert screened(case, case.run(), fused)
     fused[-1, -1] += 1e-3
     assert not screened(case, case.run(), fused)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_first_draws_pass_only_what_all_draws_pass(seed):
+    rng = np.random.default_rng(seed)
+    right = Interval.around(rng.normal(size=40), 1e-3, np.float32)
+    draws = [Interval.of(right.value + 10 ** rng.uniform(-6, -4) * rng.normal(size=40)) for _ in range(6)]
+    got, skipped = right.value + 1e-5 * rng.normal(size=40), np.zeros(40, bool)
+    excess = Errors.of(got, right, draws, skipped).excess
+    assert all(
+        0 < excess <= Errors.of(got, right, draws[:count], skipped).most_excess(6) for count in range(1, 7)
+    )

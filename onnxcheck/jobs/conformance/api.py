@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import loky
@@ -22,6 +23,7 @@ from onnxcheck.jobs.results import own_versions
 from onnxcheck.jobs.settings import Progress, Settings, listed
 
 _WORTH_A_PROCESS = 500  # cases, which take about as long as a process needs to start
+_MOST_HELPERS = 4  # to make onnx's cases, of which one module takes a third of the time
 
 
 def conformance(
@@ -64,7 +66,8 @@ def conformance(
     journal = None if resume is None else Journal(resume, target, own_versions())
     settings.tell("listing the cases")
     selection = CaseSelection(listed(ops), listed(types), listed(opsets), listed(cases), depth)  # type: ignore[arg-type]
-    sweep = Sweep(target, selection.cases(), settings, known, selection.is_everything)
+    helpers = partial(pool.local, min(jobs or loky.cpu_count(), _MOST_HELPERS))
+    sweep = Sweep(target, selection.cases(helpers), settings, known, selection.is_everything)
     processes = jobs or min(loky.cpu_count(), len(sweep.cases) // _WORTH_A_PROCESS)
     try:
         with pool.cluster(scheduler) if scheduler else pool.local(processes) as executor:
