@@ -8,7 +8,7 @@ from onnxcheck.backends.base import Unsupported, Unusable
 
 _NO_KERNEL = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for|not supported|[Uu]nsupported"
-    r"|not (yet )?(been )?implemented|only supports? |does(n't| not) support|ValidateOpsetForDomain"
+    r"|not (yet )?(been )?implemented|only support(s|ed)? |does(n't| not) support|ValidateOpsetForDomain"
     r"|Only .* are supported|Provider type for .* is not set"  # the second, where a plugin is the provider
     r"|TensorRT input: .* has no shape specified"  # where it has declined the node before
     r"|ERROR_CODE: 9,"  # NOT_IMPLEMENTED, as a browser says it
