@@ -6,7 +6,8 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-_MOST = 4  # each has temporaries of its own, and beyond a few they wait for the interpreter
+#: Beyond a few, they wait for the interpreter.
+THREADS = min(os.cpu_count() or 1, 4)
 
 T = TypeVar("T")
 
@@ -14,7 +15,7 @@ T = TypeVar("T")
 @contextmanager
 def thread_pool() -> Iterator[Executor]:
     """Yields a pool. At its end, work that has not begun is dropped, and none is waited for."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST))
+    pool = ThreadPoolExecutor(THREADS)
     try:
         yield pool
     finally:

@@ -19,7 +19,7 @@ from onnxcheck.numerics.dtypes import Array
 from onnxcheck.numerics.precision import unit_roundoff
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, Value
 from onnxcheck.oracle.slicing import Slice, slices
-from onnxcheck.threads import thread_pool
+from onnxcheck.threads import THREADS, thread_pool
 
 _UNIFORM_VARIANCE = 1 / 3  # of a uniform draw, over the square of its half-width
 
@@ -37,7 +37,7 @@ def passes_screen(
     if expected.size <= thresholds.ZERO_SIGN_MAX_ELEMENTS and zero_flips(expected, actual).size:
         return False
     # An estimate takes many times a tensor's memory, so large ones go a slice at a time, as in the oracle.
-    parts = list(slices(replace(region, outputs=(output,)), inputs, [[expected]]))
+    parts = list(slices(replace(region, outputs=(output,)), inputs, [[expected]], THREADS))
 
     def passes(part: Slice) -> bool:
         return _passes(region, part.inputs, output, part.of(expected), part.of(actual))

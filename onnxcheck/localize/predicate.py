@@ -4,11 +4,12 @@ import time
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from onnxcheck import thresholds
 from onnxcheck.backends.base import Value
 from onnxcheck.backends.messages import without_specifics
-from onnxcheck.backends.outcome import Outputs
+from onnxcheck.backends.outcome import Failure, Outcome, Outputs
 from onnxcheck.backends.pair import Observation, Pair, Solo, run_region
 from onnxcheck.backends.worker import Worker
 from onnxcheck.findings import Symptom
@@ -17,11 +18,23 @@ from onnxcheck.judge.races import ONCE, Effort, repeat_on_threads
 from onnxcheck.judge.region import judge_region
 from onnxcheck.judge.whole_model import judge_part_of_whole
 from onnxcheck.localize.submodel import Submodel
+from onnxcheck.numerics.distance import identical
 from onnxcheck.oracle.evaluate import InvalidInputs, NoOracle, right_values
 
 
 class OutOfTime(Exception):
     """The time for shrinking is over."""
+
+
+class _Sighting(NamedTuple):
+    submodel: Submodel
+    seen: Observation
+    judgement: Judgement
+
+    def recurs_in(self, submodel: Submodel, seen: Observation) -> bool:
+        """Tells whether a run gave the very same results, as it does with most passes of an optimiser disabled."""
+        sides = (self.seen.expected, seen.expected), (self.seen.actual, seen.actual)
+        return submodel is self.submodel and all(_is_same_outcome(*each) for each in sides)
 
 
 @dataclass
@@ -37,7 +50,7 @@ class Predicate:
     #: Backend options that remove the fault. A submodel that fails even with them has another fault.
     workaround: Mapping[str, str] = field(default_factory=dict)
     effort: Effort | None = None  # of each attempt, for a fault that needs several threads
-    _sighting: tuple[Submodel, Observation] | None = None  # the latest run that failed
+    _sighting: _Sighting | None = None  # the latest run that failed
 
     @property
     def is_flaky(self) -> bool:
@@ -55,12 +68,13 @@ class Predicate:
         if time.monotonic() > self.deadline:
             raise OutOfTime
         seen = self.backends.observe(submodel.region, submodel.inputs)
-        judgement = self._judge(seen)
+        last = self._sighting if self.shrink_above is None else None  # or the judge goes by `symptom` too
+        judgement = last.judgement if last and last.recurs_in(submodel, seen) else self._judge(seen)
         if self.effort and not judgement.symptom:
             found = repeat_on_threads(self.faulty_backend, seen, self._judge, self.effort, self._faulty_side)
             seen, judgement = found or (seen, judgement)
         if judgement.symptom:
-            self._sighting = submodel, seen
+            self._sighting = _Sighting(submodel, seen, judgement)
         return judgement
 
     @property
@@ -99,8 +113,8 @@ class Predicate:
 
     def wrong_values(self, submodel: Submodel) -> list[Value] | None:
         """Returns the faulty backend's outputs: from the latest run that failed, if that was of this submodel."""
-        if self._sighting and self._sighting[0] is submodel:
-            outcome = getattr(self._sighting[1], self._faulty_side)
+        if self._sighting and self._sighting.submodel is submodel:
+            outcome = getattr(self._sighting.seen, self._faulty_side)
         else:
             [outcome] = run_region([self.faulty_backend], submodel.region, submodel.inputs)
         return outcome.values if isinstance(outcome, Outputs) else None
@@ -136,6 +150,12 @@ def gist(symptom: Symptom) -> tuple[str, str]:
     if symptom.kind == "error":
         return "error", without_specifics(symptom.message)
     return symptom.kind, symptom.exit_status
+
+
+def _is_same_outcome(one: Outcome, other: Outcome) -> bool:
+    if isinstance(one, Outputs) and isinstance(other, Outputs):
+        return replace(one, values=[]) == replace(other, values=[]) and identical(one.values, other.values)
+    return isinstance(one, Failure) and one == other
 
 
 def _is_same(symptom: Symptom, other: Symptom) -> bool:

@@ -43,9 +43,12 @@ class Slice(NamedTuple):
 
 
 def slices(
-    region: Region, inputs: Mapping[str, Value], results: Sequence[Sequence[Value]]
+    region: Region, inputs: Mapping[str, Value], results: Sequence[Sequence[Value]], at_once: int = 1
 ) -> Iterator[Slice]:
-    """Parts of the inputs that give parts of the `results` of each side; or else the whole."""
+    """Parts of the inputs that give parts of the `results` of each side; or else the whole.
+
+    They are so small that `at_once` of them can be evaluated together.
+    """
     shapes = {x.shape if isinstance(x, np.ndarray) else () for side in results for x in side}
     tensors = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
     largest = max((x.size for x in [*tensors.values(), *results[0]] if isinstance(x, np.ndarray)), default=0)
@@ -55,7 +58,7 @@ def slices(
         for axis in sorted(range(-len(shape), 0), key=lambda axis: -shape[axis]):
             length = shape[axis]
             if length > 1 and (axes := _input_axes(region, tensors, axis, length)):
-                step = max(1, length * SLICE_ELEMENTS // largest)
+                step = max(1, length * SLICE_ELEMENTS // (largest * at_once))
                 for start in range(0, length, step):
                     parts = {name: _cut(tensors[name], at, start, start + step) for name, at in axes.items()}
                     yield Slice({**inputs, **parts}, axis, start, start + step)

@@ -260,7 +260,7 @@ def test_large_regions_are_judged_on_threads_as_they_are_in_turn(rows, monkeypat
     options = {"candidate": "faulty:node=s1,fault=element,size=1e-4", "shrink_budget": 0}
     threaded = onnxcheck.check(wide, feeds, **options)
     monkeypatch.setattr("onnxcheck.jobs.check.judging._is_large", lambda _: False)
-    monkeypatch.setattr("onnxcheck.threads._MOST", 1)
+    monkeypatch.setattr("onnxcheck.threads.THREADS", 1)
     in_turn = onnxcheck.check(wide, feeds, **options)
     assert [x.nodes for x in threaded.findings] == [["s1"]]
     assert (threaded.findings, threaded.nodes) == (in_turn.findings, in_turn.nodes)
