@@ -15,6 +15,7 @@ from onnxcheck.align.node_changes import Change, describe_difference, fixed_data
 from onnxcheck.align.sameness import draws, same_distribution, same_op
 from onnxcheck.graph.meaning import op_of
 from onnxcheck.numerics.distance import distance
+from onnxcheck.numerics.dtypes import Array
 
 _SHOWN_OPS = 6
 _DRAWING_FROM_VALUES = ("Bernoulli", "Dropout", "Multinomial")
@@ -88,11 +89,25 @@ def _source_changed(alignment: Alignment, original: ir.Node, converted: ir.Node)
         read = alignment.computed(now)
         if any(each.is_quantized for each in types_in([now.producer() or converted])):
             limit = thresholds.RELATED_MAX_GAP
+    elif alignment.converted.graph.is_fixed(now):
+        read = alignment.converted[now]
     else:
         return
     right = alignment.original[was]
-    if distance(right, read.astype(right.dtype)) > limit:
+    read = read.astype(right.dtype)
+    # A converter may have moved a Transpose or a Reshape across the node.
+    if right.size != read.size or np.array_equal(np.sort(right, None), np.sort(read, None)):
+        return
+    if original.op_type == "Multinomial":
+        right, read = _probabilities(right), _probabilities(read)
+    if distance(right, read.reshape(right.shape)) > limit:
         yield Change("operand", f"it reads {_names([now])}, which has other values than {_names([was])}")
+
+
+@np.errstate(all="ignore")
+def _probabilities(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
 def _working_nodes(alignment: Alignment, site: Site) -> tuple[list[ir.Node], list[ir.Node]]:

@@ -356,8 +356,22 @@ def test_the_cell_state_of_an_lstm_does_not_stand_for_its_hidden_state():
             "q = QuantizeLinear (b, step) e = DequantizeLinear (q, step) r = Bernoulli (e)",
             False,
         ),
+        ("d = Bernoulli (p) r = Add (d, a)", "d = Bernoulli (step) r = Add (d, a)", True),
+        (
+            "e = LogSoftmax (b) d = Multinomial <sample_size = 8> (e) r = Cast <to = 1> (d)",
+            "d = Multinomial <sample_size = 8> (b) r = Cast <to = 1> (d)",
+            False,
+        ),
     ],
-    ids=["another op", "another tensor", "no Identity", "float16", "quantised"],
+    ids=[
+        "another op",
+        "another tensor",
+        "no Identity",
+        "float16",
+        "quantised",
+        "constant",
+        "shifted",
+    ],
 )
 def test_a_random_op_must_draw_from_the_same_values(before, after, is_wrong):
     constants = "float p = {0.1}, bool on = {1}, float step = {0.004}"
@@ -372,3 +386,10 @@ def test_a_random_op_must_draw_from_the_same_values(before, after, is_wrong):
     report = onnxcheck.compare(*models, search=False)
     assert report.verdict == ("fail" if is_wrong else "pass")
     assert ["other values" in finding.cause for finding in report.findings] == [True] * is_wrong
+
+
+def test_a_random_op_may_draw_from_its_values_in_another_order():
+    bodies = "b = Dropout (a, p, on) y = Transpose (b)", "b = Transpose (a) y = Dropout (b, p, on)"
+    signature, constants = "(float[4, 16] x) => (float[16, 4] y)", "float p = {0.5}, bool on = {1}"
+    models = (model(signature, f"a = Relu (x) {body}", constants=constants) for body in bodies)
+    assert not onnxcheck.compare(*models, search=False).findings

@@ -106,6 +106,19 @@ def test_the_sample_with_the_largest_error_is_ranked(converted, monkeypatch):
     assert (report.sites[0].nodes, report.sites[0].impact) == (worst.sites[0].nodes, worst.sites[0].impact)
 
 
+def test_a_site_that_loses_more_on_a_lesser_sample_is_ranked_there():
+    signature = "(float[64] x, float[64] z) => (float[64] y)"
+    casts = "hx = Cast <to = 10> (x) hz = Cast <to = 10> (z) ha = Sin (hx) hb = Neg (hz) "
+    narrow = model(signature, f"{casts} a = Cast <to = 1> (ha) b = Cast <to = 1> (hb) y = Add (a, b)")
+    original = model(signature, "a = Sin (x) b = Neg (z) y = Add (a, b)")
+    x = np.linspace(1, 2, 64, dtype="f")
+    inputs = [{"x": 9 * x, "z": np.ones(64, "f")}, {"x": x, "z": x}]
+    ranked = [
+        [x.nodes for x in onnxcheck.compare(original, narrow, each).sites] for each in (inputs[:1], inputs)
+    ]
+    assert ranked == [[["a"]], [["a"], ["b"]]]
+
+
 def test_a_remedy_holds_for_every_sample(converted):
     target, inputs = converted(converters.dynamic), samples(1, 3, 1)
     budget = 0.7 * onnxcheck.compare(layers(), target, inputs).end_to_end[0].relative_error

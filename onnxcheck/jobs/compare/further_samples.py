@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from onnxcheck import thresholds
 from onnxcheck.align.signature import Rejected
 from onnxcheck.align.stencil import Stencil
 from onnxcheck.align.store import Store
@@ -33,6 +34,7 @@ class FurtherSamples:
         self._aligned, self._judge, self._comparison = aligned, judge, comparison
         self._stencil = Stencil(aligned.alignment, runs_converted=True)
         self._vacuous = {each.value for each in judged if each.judgement.vacuous}
+        self._errors = {each.value: each.site.error for each in judged}  # when their impacts were measured
         self._workers = comparison.pair.reference, comparison.pair.candidate
         for worker, weights in zip(self._workers, self._stencil.weights(), strict=True):
             worker.hold(weights + CAPACITY if weights <= _MOST_HELD else 0)  # with room for the whole model
@@ -69,6 +71,12 @@ class FurtherSamples:
         # Zeros are equal to too much, so pairs that were made among them need not be the closest.
         has_woken = any(x.value in self._vacuous and not x.judgement.vacuous for x in judged)
         return (aligned, judged) if all(map(_is_sound, judged)) and not has_woken else None
+
+    def take_grown(self, judged: Sequence[JudgedSite]) -> list[JudgedSite]:
+        """Returns the sites whose error stands out from that with which they were ranked, and remembers it."""
+        grown = [x for x in judged if x.site.error > thresholds.STANDS_OUT_FACTOR * self._errors[x.value]]
+        self._errors |= {each.value: each.site.error for each in grown}
+        return grown
 
     def _is_taken_alike(self, feeds: Feeds) -> bool:
         alignment, signature = self._aligned.alignment, self._comparison.signature

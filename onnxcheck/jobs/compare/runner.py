@@ -158,11 +158,13 @@ class CompareRunner:
     def _is_like_the_last(self, sample: Sample, number: int, search: CompareSearch) -> bool:
         """Takes a sample on which the known sites are sound. For any other it records nothing, and returns false."""
         with Store() as store:
-            if not (known := self._further and self._further.judged(sample, store)):
+            if not (self._further and (known := self._further.judged(sample, store))):
                 return False
             aligned, judged = known
             self._results.add_sample(aligned.alignment, judged, number)
             search.add_sample(aligned, judged)
+            if grown := self._further.take_grown(judged):
+                self._results.add_costs(with_ranks(aligned, grown, self._pair, self._settings))
             self._run_whole(aligned, judged, number, None, is_ranked=False)
         return True
 
