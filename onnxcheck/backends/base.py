@@ -89,10 +89,6 @@ class Backend(ABC):
         """The optimised graph, which needs no weights; None if the runtime does not show it."""
         return None
 
-    def optimize_and_load(self, file: Path, scratch: Path) -> tuple[bytes, Session] | None:
-        """Does `optimize` and `load_whole` at once; None if that saves nothing."""
-        return None
-
     def optimizer_passes(self, program: Program) -> list[str]:
         """Names for the option `disable=`. A backend that implements this takes `opt=` too."""
         return []

@@ -115,7 +115,10 @@ class OrtBackend(Backend):
         return saved.read_bytes()
 
     def optimize_and_load(self, file: Path, scratch: Path) -> tuple[bytes, Session] | None:
-        # A subclass has its own way to load. A session that saves its graph keeps its weights beside the packed ones.
+        """Does `optimize` and `load_whole` in one session, which then keeps its weights beside the packed ones.
+
+        Returns None for a heavy model, and in a subclass, which has its own way to load.
+        """
         if type(self) is not OrtBackend or self.compiles or not _is_light(file):
             return None
         settings = self._settings_of_the_whole()

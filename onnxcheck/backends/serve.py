@@ -112,8 +112,9 @@ class Server:
 
     def prepare(self, file: Path, scratch: Path, preload: bool) -> bytes | None:
         """As `optimize`. With `preload`, the whole model is loaded too, in case `load` is then asked for it."""
+        at_once = getattr(self.backend, "optimize_and_load", None)  # ONNX Runtime's
         with suppress(Exception):  # apart, the steps show which of them fails
-            if both := preload and self.backend.optimize_and_load(file, scratch):
+            if both := preload and at_once and at_once(file, scratch):
                 graph, self._preloaded[file] = both
                 return graph
         optimized = self.optimize(file, scratch)

@@ -176,7 +176,7 @@ def onnx_op(
 
     def register(kernel: Kernel) -> Kernel:
         op = Op(kernel, op_type or kernel.__name__, domain, outputs)
-        is_built_in = getattr(kernel, "__module__", "").startswith(f"{__package__}.")
+        is_built_in = str(getattr(kernel, "__module__", "")).startswith(f"{__package__}.")
         if not is_built_in or (domain, op.op_type) not in _OPS:  # they load late, and count as the earliest
             _OPS[domain, op.op_type] = op
         return kernel

@@ -35,7 +35,8 @@ class Accuracy:
     def is_worst(self, result: WholeModelResult) -> bool:
         """Tells whether a sample has a larger error than all that were added."""
         before = [*self._written.errors.values(), *self._deployed.errors.values()]
-        return max([0.0, *result.errors.values(), *result.deployed_errors.values()]) > max(before, default=0)
+        own = [*result.errors.values(), *result.deployed_errors.values()]
+        return max(own, default=0) > max(before, default=0)
 
     def add_sample(
         self, aligned: AlignedSample, judged: Sequence[JudgedSite], result: WholeModelResult, number: int
