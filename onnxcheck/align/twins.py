@@ -76,9 +76,8 @@ class TwinChooser:
         if any(x in self._guidance.doubted or self._stays_inside(x) for x in outputs):
             return {}
         for peer in sorted(peers, key=lambda x: (x.outputs[0] in taken, x.name != node.name)):
-            if self._is_copy(peer, node) and [x.index() for x in results(peer)] == [
-                x.index() for x in outputs
-            ]:
+            has_same_outputs = [x.index() for x in results(peer)] == [x.index() for x in outputs]
+            if has_same_outputs and self._is_copy(peer, node):
                 twins = {x: retyped_twin(y, x) for x, y in zip(outputs, results(peer), strict=True)}
                 if all(self._may_pair(value, twin.original) for value, twin in twins.items()):
                     return twins

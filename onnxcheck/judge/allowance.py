@@ -206,9 +206,8 @@ def _clamp(estimator: Estimator, node: ir.Node) -> Allowance | None:
     if not np.array_equal(ends, tensors.applied(node, {node.inputs[0]: ends})):
         return None
     at_limit = reduce(np.logical_or, (result == limit for limit in limits), np.False_)
-    if not (
-        at_limit & (actual != result)
-    ).any():  # those have no error to allow, and their noise must not count
+    if not (at_limit & (actual != result)).any():
+        # Those at a limit have no error to allow, and their noise must not count.
         return Allowance(inherited.worst, inherited.noise * ~at_limit)
     # A result has left its limit, which is rare. Only now is it worth computing how far beyond it lay.
     return inherited.scaled(np.abs(tensors.value(node.inputs[0]) - result) <= inherited.worst * unit)
